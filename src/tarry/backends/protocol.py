@@ -1,0 +1,35 @@
+"""What the runtime asks of a back end."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from tarry.core.buffer import Buffer
+from tarry.core.sizes import Symbol
+from tarry.ir.graph import Graph
+
+
+class Program(Protocol):
+    """A compiled graph. Any number of threads may run it at once."""
+
+    def run(
+        self, inputs: Sequence[Buffer], scalars: Sequence[float], sizes: Mapping[Symbol, int]
+    ) -> list[Buffer]:
+        """One buffer for each output. Outputs may share a buffer with each other or an input."""
+
+
+class Backend(Protocol):
+    """Graphs reach a back end verified and simplified, with no `data` or `check_index` nodes."""
+
+    def compile(self, graph: Graph, donated: frozenset[int], fuse: bool) -> Program:
+        """`donated` lists the inputs that nothing will read again, which may be overwritten."""
+
+    def explain(self, graph: Graph, donated: frozenset[int], fuse: bool, stage: str) -> str | None:
+        """One of this back end's stages as text, or None if it has no such stage."""
+
+
+class CodeStore(Protocol):
+    """Keeps compiled code between processes. It may forget anything at any time."""
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, code: bytes) -> None: ...

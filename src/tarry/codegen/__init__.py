@@ -1,0 +1,1 @@
+"""What each primitive does to one element, written once for every code generator."""

@@ -1,0 +1,1 @@
+"""The graph of primitives that tensor code records."""

@@ -1,0 +1,142 @@
+"""Constructors for nodes. They infer shapes and drop no-ops; `ir.verify` checks the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tarry.core import sizes
+from tarry.core.buffer import Buffer
+from tarry.core.dtypes import DType, bool_, int64
+from tarry.core.sizes import Shape, Size
+from tarry.ir import primitives
+from tarry.ir.literal import Literal
+from tarry.ir.node import Node
+from tarry.ir.primitives import Primitive
+
+if TYPE_CHECKING:
+    from tarry.ir.combiners import Combiner
+
+
+def data(buffer: Buffer, shape: Shape, dtype: DType) -> Node:
+    return Node(primitives.DATA, (), (), shape, dtype, buffer)
+
+
+def parameter(position: int, shape: Shape, dtype: DType) -> Node:
+    """Data that is supplied when the graph is run."""
+    return Node(primitives.PARAMETER, (), (), shape, dtype, position)
+
+
+def constant(value: float, shape: Shape, dtype: DType) -> Node:
+    """`value` everywhere, built into the code. For numbers that an operation itself needs."""
+    return Node(primitives.CONSTANT, (), (Literal.of(value, dtype),), shape, dtype)
+
+
+def scalar(value: Any, shape: Shape, dtype: DType) -> Node:
+    """`value` everywhere, passed at run time. For numbers that come from the user.
+
+    For a float dtype the value is a Python float, which is rounded once; otherwise it is an int
+    or a bool that the dtype can hold.
+    """
+    return Node(primitives.SCALAR, (), (), shape, dtype, value)
+
+
+def size(value: Size, shape: Shape) -> Node:
+    """A size, symbolic or not, everywhere, as int64."""
+    return Node(primitives.SIZE, (), (value,), shape, int64)
+
+
+def iota(shape: Shape, axis: int) -> Node:
+    """Each element's position along `axis`, as int64."""
+    return Node(primitives.IOTA, (), (axis,), shape, int64)
+
+
+def elementwise(primitive: Primitive, *operands: Node) -> Node:
+    """Any element-wise primitive but the two casts. `select` takes its condition first."""
+    last = operands[-1]
+    return Node(primitive, operands, (), last.shape, bool_ if primitive.is_predicate else last.dtype)
+
+
+def convert(x: Node, dtype: DType) -> Node:
+    return x if x.dtype is dtype else Node(primitives.CONVERT, (x,), (), x.shape, dtype)
+
+
+def bitcast(x: Node, dtype: DType) -> Node:
+    """The same bits as another dtype of the same width."""
+    return x if x.dtype is dtype else Node(primitives.BITCAST, (x,), (), x.shape, dtype)
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else Node(primitives.RESHAPE, (x,), (), shape, x.dtype)
+
+
+def transpose(x: Node, order: tuple[int, ...]) -> Node:
+    """Axis `k` of the result is axis `order[k]` of `x`."""
+    if order == tuple(range(len(order))):
+        return x
+    shape = tuple(x.shape[axis] for axis in order)
+    return Node(primitives.TRANSPOSE, (x,), (order,), shape, x.dtype)
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    """Add leading axes and stretch those whose size is the int 1."""
+    return x if x.shape == shape else Node(primitives.BROADCAST, (x,), (), shape, x.dtype)
+
+
+def _is_whole(x: Node, starts: Shape, steps: tuple[int, ...], shape: Shape) -> bool:
+    return shape == x.shape and all(s == 0 for s in starts) and all(s == 1 for s in steps)
+
+
+def slice_(x: Node, starts: Shape, steps: tuple[int, ...], shape: Shape) -> Node:
+    """`result[i] = x[starts + steps * i]`, all in bounds. A step may be negative."""
+    if _is_whole(x, starts, steps, shape):
+        return x
+    return Node(primitives.SLICE, (x,), (starts, steps), shape, x.dtype)
+
+
+def gather(table: Node, indices: Sequence[Node], axes: tuple[int, ...]) -> Node:
+    """Look up `indices[k]` along `axes[k]`, which must not be empty unless the result is.
+
+    The indices are int64 of one shape, and are clamped into bounds. The result has their axes,
+    then the table's other axes.
+    """
+    rest = tuple(extent for axis, extent in enumerate(table.shape) if axis not in axes)
+    return Node(primitives.GATHER, (table, *indices), (axes,), indices[0].shape + rest, table.dtype)
+
+
+def check_index(indices: Node, extent: Size, axis: int) -> Node:
+    """The int64 `indices`. What depends on them fails unless `-extent <= index < extent`.
+
+    `axis` is only for the message, which also names this node's source.
+    """
+    return Node(primitives.CHECK_INDEX, (indices,), (extent, axis), indices.shape, int64)
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    extent = sizes.total(part.shape[axis] for part in parts)
+    shape = (*first.shape[:axis], extent, *first.shape[axis + 1 :])
+    return Node(primitives.CONCAT, tuple(parts), (axis,), shape, first.dtype)
+
+
+def update_slice(base: Node, value: Node, starts: Shape, steps: tuple[int, ...]) -> Node:
+    """`base`, but with `result[starts + steps * i] = value[i]`."""
+    if _is_whole(base, starts, steps, value.shape):
+        return value
+    return Node(primitives.UPDATE_SLICE, (base, value), (starts, steps), base.shape, base.dtype)
+
+
+def reduce(operands: Sequence[Node], axes: tuple[int, ...], combiner: Combiner) -> tuple[Node, ...]:
+    """Fold the ascending `axes` away, with one accumulator and one result for each operand."""
+    shape = tuple(extent for axis, extent in enumerate(operands[0].shape) if axis not in axes)
+    return tuple(
+        Node(primitives.REDUCE, tuple(operands), (axes, combiner, result), shape, operand.dtype)
+        for result, operand in enumerate(operands)
+    )
+
+
+def dot(left: Node, right: Node) -> Node:
+    """`[*batch, m, k]` times `[*batch, k, n]`, accumulated in their dtype: not a narrow float."""
+    return Node(primitives.DOT, (left, right), (), (*left.shape[:-1], right.shape[-1]), left.dtype)

@@ -1,0 +1,1 @@
+"""Evaluation, the caches and explanations."""

@@ -1,0 +1,1 @@
+"""From a graph to kernels: fusion, the loop planner and the memory plan."""
