@@ -54,7 +54,9 @@ def iota(shape: Shape, axis: int) -> Node:
 def elementwise(primitive: Primitive, *operands: Node) -> Node:
     """Any element-wise primitive but the two casts. `select` takes its condition first."""
     last = operands[-1]
-    return Node(primitive, operands, (), last.shape, bool_ if primitive.is_predicate else last.dtype)
+    return Node(
+        primitive, operands, (), last.shape, bool_ if primitive.is_predicate else last.dtype
+    )
 
 
 def convert(x: Node, dtype: DType) -> Node:
