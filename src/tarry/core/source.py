@@ -1,0 +1,73 @@
+"""Places in the user's code. Noting one is cheap; file, line and columns are worked out on demand."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import sys
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Source(NamedTuple):
+    """One instruction of the user's program."""
+
+    code: CodeType
+    offset: int
+
+    def _position(self) -> tuple[int | None, int | None, int | None, int | None]:
+        positions = itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None)
+        return next(positions, (None, None, None, None))
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def line(self) -> int:
+        return self._position()[0] or self.code.co_firstlineno
+
+    @property
+    def function(self) -> str:
+        return self.code.co_name
+
+    @property
+    def text(self) -> str:
+        """The line as written, or nothing if its file cannot be read."""
+        return linecache.getline(self.file, self.line).rstrip()
+
+    def excerpt(self, *, carets: bool, width: int = 0) -> list[str]:
+        """The numbered line, its number padded to `width`, and perhaps a line that marks the call."""
+        text = self.text
+        if not text:
+            return []
+        number = str(self.line).rjust(width)
+        lines = [f"{number} | {text}"]
+        first, last, start, end = self._position()
+        if carets and start is not None:
+            # Columns count bytes of UTF-8.
+            encoded = text.encode()
+            before = encoded[:start].decode(errors="replace")
+            marked = encoded[start : end if first == last else None].decode(errors="replace")
+            margin = "".join(character if character == "\t" else " " for character in before)
+            lines.append(f"{' ' * len(number)} | {margin}{'^' * len(marked)}")
+        return lines
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    __repr__ = __str__
+
+
+def here(depth: int = 1) -> Source | None:
+    """The innermost call from outside Tarry, looking outwards from `depth` frames up."""
+    frame: FrameType | None = sys._getframe(depth)
+    while frame is not None:
+        code = frame.f_code
+        if not code.co_filename.startswith(PACKAGE_FOLDER):
+            return tuple.__new__(Source, (code, frame.f_lasti))
+        frame = frame.f_back
+    return None
