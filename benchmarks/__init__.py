@@ -1,0 +1,1 @@
+"""Tarry timed beside its peers: `arrays` and `decode` are the two commands."""
