@@ -1,0 +1,45 @@
+"""The back end of each kind of device, made when it is first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tarry.backends.protocol import Backend
+from tarry.core.device import Device
+
+# The imports below are deferred: a back end brings its compiler, and `import tarry` must be quick.
+
+
+def _cpu() -> Backend:
+    from tarry.backends.cpu.backend import CpuBackend
+    from tarry.runtime.disk_cache import DiskCache, default_folder
+
+    return CpuBackend(DiskCache(default_folder()))
+
+
+def _reference() -> Backend:
+    from tarry.backends.reference.backend import ReferenceBackend
+
+    return ReferenceBackend()
+
+
+class Kind(NamedTuple):
+    make: Callable[[], Backend]
+    stages: tuple[str, ...]
+    """What its back end can explain."""
+
+
+KINDS = {
+    "cpu": Kind(_cpu, ("kernels", "llvm", "asm")),
+    "reference": Kind(_reference, ()),
+}
+
+_made: dict[str, Backend] = {}
+
+
+def backend_for(device: Device) -> Backend:
+    if device.kind not in _made:
+        # Threads that race here all go on with the one that was stored first.
+        _made.setdefault(device.kind, KINDS[device.kind].make())
+    return _made[device.kind]

@@ -1,0 +1,64 @@
+"""Who holds a node or a buffer, learnt from reference counts. No other module reads them.
+
+Any reference that is not accounted for here counts as a holder. So a debugger or a stray variable
+can cost a copy, but never an answer.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from tarry.core.buffer import Buffer
+from tarry.ir.node import Node
+from tarry.ir.primitives import DATA
+
+
+def _counts(objects: Sequence[object]) -> list[int]:
+    # No Python frame sees the objects, so neither the version of the bytecode nor a tracer
+    # changes what this adds to their counts.
+    return list(map(sys.getrefcount, objects))
+
+
+# The count of an object that only the list being measured refers to.
+(_LISTED,) = _counts([object()])
+
+
+class Census:
+    """The reference counts of a graph's nodes at one moment."""
+
+    __slots__ = ("_counts",)
+
+    def __init__(self, nodes: list[Node]) -> None:
+        """`nodes` lists each node once, and must be the caller's only reference to them."""
+        self._counts = dict(zip(nodes, _counts(nodes)))
+
+    def held(self, nodes: Iterable[Node], unheld_counts: Iterable[int]) -> tuple[bool, ...]:
+        """Whether anything outside the graph referred to each of `nodes`."""
+        return tuple(map(operator.ne, map(self._counts.__getitem__, nodes), unheld_counts))
+
+
+def unheld_counts(nodes: Sequence[Node]) -> list[int]:
+    """What a census finds for each node of a graph if only that graph refers to it."""
+    edges = Counter(operand for node in nodes for operand in node.operands)
+    return [_LISTED + edges[node] for node in nodes]
+
+
+def owns_buffer(node: Node) -> bool:
+    """Whether `node` is data whose memory is ours, is sound, and has no other holder."""
+    if node.primitive is not DATA:
+        return False
+    buffers: list[Buffer] = [node.payload]
+    return _counts(buffers) == [_LISTED + 1] and buffers[0].is_owned and buffers[0].error is None
+
+
+def is_sole_holder(node: Node) -> bool:
+    """Whether `node` is data that may be overwritten once its one holder lets go of it.
+
+    Pass it straight from that holder, as in `is_sole_holder(storage.node)`: a variable that
+    names it is a second holder.
+    """
+    # One reference is the holder's, and one is this function's argument.
+    return _counts([node]) == [_LISTED + 2] and owns_buffer(node)
