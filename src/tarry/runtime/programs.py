@@ -20,13 +20,14 @@ from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.verify import verify
 from tarry.passes.index_checks import expose_index_ranges
+from tarry.passes.simplify import simplify
 from tarry.runtime.backends import backend_for
 
 
 def lower(graph: Graph) -> Graph:
     """The graph as a back end receives it."""
     verify(graph)
-    lowered = expose_index_ranges(graph)
+    lowered = simplify(expose_index_ranges(graph))
     verify(lowered)
     return lowered
 

@@ -110,7 +110,7 @@ def _scalar(call: _Call, node: Node) -> Array:
 
 def _iota(call: _Call, node: Node) -> Array:
     positions = np.indices(call.concrete(node.shape), np.int64, sparse=True)
-    return np.asarray(positions[node.attributes[0]])
+    return np.array(positions[int(node.attributes[0])])
 
 
 def _gather(call: _Call, node: Node, table: Array, *indices: Array) -> Array:
