@@ -1,4 +1,4 @@
-"""Errors that say what went wrong, at which of the user's lines, and where the operands came from."""
+"""Errors that say what went wrong, at which of the user's lines, and with which operands."""
 
 from __future__ import annotations
 
@@ -72,6 +72,14 @@ class IndexingError(TarryError, IndexError):
 
 class ArgumentError(TarryError, ValueError):
     """An argument has a value that makes no sense for the call."""
+
+
+class RangeError(ArgumentError, OverflowError):
+    """A Python number does not fit the dtype that it has to take."""
+
+
+class KeywordError(ArgumentError, TypeError):
+    """A call names a parameter that the operation does not have."""
 
 
 class TraceError(TarryError, TypeError):

@@ -1,4 +1,4 @@
-"""Places in the user's code. Noting one is cheap; file, line and columns are worked out on demand."""
+"""Places in the user's code. Noting one is cheap; its line and columns are found on demand."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Source(NamedTuple):
         return linecache.getline(self.file, self.line).rstrip()
 
     def excerpt(self, *, carets: bool, width: int = 0) -> list[str]:
-        """The numbered line, its number padded to `width`, and perhaps a line that marks the call."""
+        """The line, numbered in `width` columns, and perhaps carets under the call."""
         text = self.text
         if not text:
             return []

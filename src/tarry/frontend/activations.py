@@ -1,0 +1,94 @@
+"""The non-linearities of neural networks."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from tarry.core.dtypes import FLOATS, NUMBERS
+from tarry.core.errors import ArgumentError
+from tarry.frontend import reductions
+from tarry.frontend.arguments import Axes
+from tarry.frontend.declaration import operation
+from tarry.frontend.formulas import Term, exact, rounded_once
+from tarry.frontend.tensor import Tensor
+from tarry.ir import primitives
+
+
+@operation(x=NUMBERS)
+def relu(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
+    """`maximum(x, 0)`.
+
+    >>> ty.relu(ty.asarray([-1.0, 2.0])).tolist()
+    [0.0, 2.0]
+    """
+    return exact(lambda x: x.apply(primitives.MAXIMUM, 0), x, out=out)
+
+
+@operation(x=FLOATS)
+def sigmoid(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
+    """`1 / (1 + exp(-x))`.
+
+    >>> ty.sigmoid(ty.asarray([0.0, -ty.inf])).tolist()
+    [0.5, 0.0]
+    """
+    return rounded_once(lambda x: 1 / ((-x).apply(primitives.EXP) + 1), x, out=out)
+
+
+@operation(x=FLOATS)
+def silu(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
+    """`x * sigmoid(x)`.
+
+    >>> ty.silu(ty.asarray([0.0, 100.0])).tolist()
+    [0.0, 100.0]
+    """
+    return rounded_once(lambda x: x / ((-x).apply(primitives.EXP) + 1), x, out=out)
+
+
+@operation(x=FLOATS)
+def gelu(
+    x: Tensor, /, approximate: Literal["none", "tanh"] = "none", *, out: Tensor | None = None
+) -> Tensor:
+    """`x` times the normal distribution's integral up to `x`, or GPT-2's approximation to that.
+
+    >>> print(f"{ty.gelu(ty.asarray(1.0)):.4f} {ty.gelu(ty.asarray(1.0), 'tanh'):.4f}")
+    0.8413 0.8412
+    """
+    if approximate not in ("none", "tanh"):
+        raise ArgumentError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+
+    def formula(x: Term) -> Term:
+        if approximate == "none":
+            curve = (x * math.sqrt(0.5)).apply(primitives.ERF)
+        else:
+            curve = ((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply(primitives.TANH)
+        return x * 0.5 * (curve + 1)
+
+    return rounded_once(formula, x, out=out)
+
+
+@operation(x=FLOATS)
+def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
+    """Exponentials along `axis`, scaled to sum to one.
+
+    >>> ty.softmax(ty.asarray([0.0, 0.0])).tolist()
+    [0.5, 0.5]
+    """
+    rows = reductions.Rows(x, axis)
+    values = rows.wide()
+    weights = (values - rows.across(primitives.MAXIMUM, values)).apply(primitives.EXP)
+    return rows.whole((weights / rows.across(primitives.ADD, weights)).astype(x.dtype))
+
+
+@operation(x=FLOATS)
+def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
+    """The logarithm of `softmax`, accurate where that would round to zero.
+
+    >>> ty.log_softmax(ty.asarray([0.0, -200.0])).tolist()
+    [0.0, -200.0]
+    """
+    rows = reductions.Rows(x, axis)
+    values = rows.wide()
+    shifted = values - rows.across(primitives.MAXIMUM, values)
+    total = rows.fold(primitives.ADD, shifted.apply(primitives.EXP))
+    return rows.whole((shifted - rows.spread(total.apply(primitives.LOG))).astype(x.dtype))

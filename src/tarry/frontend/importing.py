@@ -1,0 +1,155 @@
+"""Turning what users hold (numbers, nested lists, NumPy arrays) into nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tarry.core import guards, promotion
+from tarry.core.buffer import Buffer
+from tarry.core.device import Device
+from tarry.core.dtypes import DType, bfloat16, bool_, int64
+from tarry.core.errors import ArgumentError, DTypeError, RangeError, ShapeError
+from tarry.core.options import current
+from tarry.core.promotion import Tier
+from tarry.frontend import arguments, record
+from tarry.frontend.storage import fit, static
+from tarry.frontend.symbolic import Symbolic
+from tarry.frontend.tensor import Tensor
+from tarry.ir import build
+from tarry.ir.node import Node
+
+_SEQUENCES = (list, tuple, range)
+_RAGGED = "the nested sequences have different lengths, so they do not make a tensor"
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float))
+
+
+def weak(value: Any) -> Any:
+    """A NumPy scalar as the Python number that it counts as. Anything else is unchanged."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def dtype_of_number(value: Any) -> DType:
+    if type(value) is bool:
+        return bool_
+    return int64 if isinstance(value, int) else current().default_float
+
+
+def promoted(operands: Sequence[Any]) -> DType:
+    """The dtype that some tensors and Python numbers are computed in."""
+    described = [
+        promotion.Operand(x._storage.dtype, Tier.TENSOR if x._shape else Tier.ZERO_DIMENSIONAL)
+        if isinstance(x, Tensor)
+        else promotion.Operand(dtype_of_number(x), Tier.NUMBER)
+        for x in operands
+    ]
+    try:
+        return promotion.result_type(described, current().promotion)
+    except DTypeError as error:
+        raise DTypeError(error.message, origins=record.operand_origins(operands)) from None
+
+
+def from_array(array: NDArray[Any], dtype: DType | None) -> Node:
+    """A copy of `array`."""
+    own = arguments.dtype(array.dtype)
+    dtype = dtype or own
+    # NumPy's casts from floats to integers do not saturate, and those to bfloat16 round twice.
+    copied = own if (own.is_float and dtype.is_integer) or dtype is bfloat16 else dtype
+    with np.errstate(over="ignore", invalid="ignore"):
+        buffer = Buffer.copy_of(array, copied)
+    return build.convert(build.data(buffer, array.shape, copied), dtype)
+
+
+def _leaf_types(data: Sequence[Any]) -> set[type]:
+    found: set[type] = set()
+    level: Sequence[Any] = data
+    for _ in range(arguments.MAX_RANK):
+        types = set(map(type, level))
+        nested = {kind for kind in types if issubclass(kind, _SEQUENCES)}
+        found |= types - nested
+        if not nested:
+            return found
+        level = [item for part in level if type(part) in nested for item in part]
+    raise ShapeError(f"the sequences are nested more than {arguments.MAX_RANK} deep")
+
+
+def _leaves(data: Any) -> list[Any]:
+    if not isinstance(data, _SEQUENCES):
+        return [data]
+    return [leaf for part in data for leaf in _leaves(part)]
+
+
+def _stacked(data: Any, dtype: DType) -> Node:
+    if not isinstance(data, _SEQUENCES) or not data:
+        return node_of(data, dtype)
+    parts = [_stacked(part, dtype) for part in data]
+    shape = parts[0].shape
+    for part in parts:
+        if len(part.shape) != len(shape) or not all(map(guards.equal, part.shape, shape)):
+            raise ShapeError(f"{_RAGGED}: {static(shape)} and {static(part.shape)}")
+    return build.concat([build.reshape(fit(part, shape), (1, *shape)) for part in parts], 0)
+
+
+def _from_python(data: Any, dtype: DType | None) -> Node:
+    types = _leaf_types(data) if isinstance(data, _SEQUENCES) else {type(data)}
+    if any(issubclass(kind, (Tensor, Symbolic)) for kind in types):
+        return _stacked(data, dtype or promoted(as_operands(_leaves(data))))
+    for kind in types:
+        if not issubclass(kind, (int, float, np.generic)) and not hasattr(kind, "__array__"):
+            raise DTypeError(f"a tensor holds real numbers, and this data has a {kind.__name__}")
+    is_python = types <= {bool, int, float}
+    if is_python and dtype is None:
+        is_whole = bool(types) and float not in types
+        dtype = (int64 if int in types else bool_) if is_whole else current().default_float
+    # Whole numbers go straight to an integer dtype, so that NumPy checks their range.
+    direct = None
+    if is_python and dtype is not None:
+        direct = dtype.numpy if dtype.is_integer and float not in types else np.dtype(np.float64)
+    try:
+        array = np.asarray(data, direct)
+    except OverflowError:
+        raise RangeError(f"the data has an integer that does not fit in {dtype}") from None
+    except ValueError:
+        raise ShapeError(_RAGGED) from None
+    return from_array(array, dtype)
+
+
+def node_of(data: Any, dtype: DType | None) -> Node:
+    """The value of anything that `asarray` takes."""
+    if isinstance(data, Tensor):
+        return record.read(data, dtype)
+    if isinstance(data, np.ndarray) and hasattr(data, "mask"):
+        raise ArgumentError("a tensor has no mask: pass the masked array's .filled(value)")
+    if isinstance(data, (np.ndarray, np.generic)):
+        return from_array(np.asarray(data), dtype)
+    if isinstance(data, Symbolic):
+        return record.number(data, (), dtype or dtype_of_number(data))
+    if is_number(data) or isinstance(data, _SEQUENCES):
+        return _from_python(data, dtype)
+    array = np.asarray(data)
+    if array.dtype.kind in "OUS":
+        raise DTypeError(
+            f"cannot make a tensor from {type(data).__name__}: "
+            "pass a number, nested lists of numbers, or an array"
+        )
+    return from_array(array, dtype)
+
+
+def as_tensor(data: Any, device: Device | None = None) -> Tensor:
+    if isinstance(data, Tensor):
+        return data
+    return record.result(node_of(data, None), device or current().device)
+
+
+def as_operands(operands: Sequence[Any]) -> list[Any]:
+    """Each as a Python number or a tensor. Host data goes to the device of the tensors."""
+    return [
+        x if isinstance(x, Tensor) or is_number(x) else as_tensor(x, record.device_of(operands))
+        for x in map(weak, operands)
+    ]

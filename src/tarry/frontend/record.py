@@ -1,0 +1,201 @@
+"""The steps that every operation is made of: read a tensor, make one, view one, write to one."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tarry.core import guards
+from tarry.core.device import Device
+from tarry.core.dtypes import DType, bool_, float32, float64
+from tarry.core.errors import ArgumentError, DeviceError, Origin, RangeError
+from tarry.core.options import current
+from tarry.core.sizes import Shape
+from tarry.core.source import here
+from tarry.frontend import symbolic, views
+from tarry.frontend.storage import (
+    Doubt,
+    HostNumber,
+    Storage,
+    active_recording,
+    changed,
+    fit,
+    resolve,
+    static,
+)
+from tarry.frontend.tensor import Tensor
+from tarry.frontend.views import Layout, Reshape, View, Window
+from tarry.ir import build
+from tarry.ir.node import Node
+from tarry.ir.primitives import CONVERT
+
+_new = object.__new__
+
+
+def convert(node: Node, dtype: DType) -> Node:
+    """A cast. Widening a narrow float is exact, so narrowing it again gives back what it was."""
+    if dtype.is_narrow_float and node.primitive is CONVERT and node.dtype in (float32, float64):
+        for operand in node.operands:
+            if operand.dtype is dtype:
+                return operand
+    return build.convert(node, dtype)
+
+
+def widened(node: Node) -> Node:
+    """`node` in the dtype that sums and compound formulas are worked out in."""
+    return build.convert(node, float32) if node.dtype.is_narrow_float else node
+
+
+def base_of(x: Tensor) -> Node:
+    """The present value of the whole of x's storage."""
+    storage = x._storage
+    if storage.recording is active_recording():
+        return storage.node
+    return fit(resolve(storage).node, storage.node.shape)
+
+
+def stored(x: Tensor) -> Node:
+    """The present value of `x`, in the dtype that it is stored as."""
+    return views.read(base_of(x), x._view)
+
+
+def read(x: Tensor, dtype: DType | None = None) -> Node:
+    """The present value of `x`, cast to `dtype` if that is given."""
+    node = build.convert(stored(x), x._storage.dtype)
+    return node if dtype is None else convert(node, dtype)
+
+
+def tensor_on(storage: Storage, view: View) -> Tensor:
+    x = _new(Tensor)
+    x._storage, x._view, x.name = storage, view, None
+    x._shape = view[-1].shape if view else storage.node.shape
+    x._source = here(2) if current().capture_source else None
+    return x
+
+
+def result(node: Node, device: Device, dtype: DType | None = None) -> Tensor:
+    """A tensor with storage of its own that holds `node`, and is seen as `dtype`."""
+    options, recording = current(), active_recording()
+    x = _new(Tensor)
+    x._storage = storage = Storage(node, dtype or node.dtype, device, recording)
+    x._view, x._shape, x.name = (), node.shape, None
+    x._source = source = here(3) if options.capture_source else None
+    if node.source is None:
+        node.source = source
+    if recording is None:
+        changed(storage, options.eager)
+    return x
+
+
+def viewed(x: Tensor, step: Window | Reshape) -> Tensor:
+    storage = x._storage
+    return tensor_on(storage, views.extended(storage.node.shape, x._view, step))
+
+
+def layout_of(x: Tensor) -> Layout:
+    return Layout.of(x._storage.node.shape, x._view)
+
+
+def view_or_copy(
+    x: Tensor,
+    can_view: Callable[[Layout], bool],
+    view: Callable[[], Tensor],
+    copy: Callable[[], Tensor],
+) -> Tensor:
+    """Choose by x's strides, without tying a trace to sizes where the choice cannot be seen."""
+    recording = active_recording()
+    if recording is None:
+        return view() if can_view(layout_of(x)) else copy()
+    with guards.noting(guards.Guards()) as conditions:
+        is_view = can_view(layout_of(x))
+    made = view() if is_view else copy()
+    if conditions.conditions:
+        source, outcome = resolve(x._storage), resolve(made._storage)
+        recording.doubts.append(Doubt(conditions, source, outcome, len(recording.writes)))
+    return made
+
+
+def write(x: Tensor, value: Callable[[], Node]) -> None:
+    """Replace x's elements by a value of its shape and dtype.
+
+    The value is built in here so that no caller holds the old one, which would keep an evaluation
+    from reusing its memory.
+    """
+    if x._view and views.is_broadcast(x._view):
+        raise ArgumentError(
+            "cannot write into a broadcast view, whose elements share memory: "
+            "write into its .copy()",
+            origins=origins(("the view", x)),
+        )
+    storage, options = resolve(x._storage), current()
+    narrowed = convert(value(), storage.node.dtype)
+    storage.node = fit(views.write(base_of(x), x._view, narrowed), storage.node.shape)
+    del narrowed
+    if options.capture_source and storage.node.source is None:
+        storage.node.source = here(2)
+    if storage.recording is None:
+        changed(storage, options.eager)
+    else:
+        storage.recording.writes.append(storage)
+
+
+def _fitted(dtype: DType, value: Any) -> Any:
+    if dtype is bool_:
+        return bool(value)
+    if dtype.is_integer:
+        if dtype.lowest <= value <= dtype.highest:
+            return operator.index(value)
+        raise RangeError(
+            f"{value} does not fit in {dtype}, which holds {dtype.lowest} to {dtype.highest}"
+        )
+    try:
+        return float(value)
+    except OverflowError:
+        raise RangeError(f"this integer is too large for {dtype}") from None
+
+
+def number(value: Any, shape: Shape, dtype: DType) -> Node:
+    """A user's Python number as a run-time value."""
+    if dtype.is_integer and isinstance(value, float):
+        return build.convert(number(value, shape, float64), dtype)
+    if not isinstance(value, symbolic.Symbolic):
+        return build.scalar(_fitted(dtype, value), shape, dtype)
+    value, place = symbolic.derived(functools.partial(_fitted, dtype), value)
+    return build.scalar(value if place is None else HostNumber(place), shape, dtype)
+
+
+def describe(x: Tensor) -> str:
+    return f"{x._storage.dtype}[{', '.join(map(str, static(x._shape)))}]"
+
+
+def origins(*operands: tuple[str, Any]) -> list[Origin]:
+    """Where each tensor among some operands, given with their roles, was made."""
+    return [
+        Origin(f"{role}{f' {x.name!r}' if x.name else ''}, {describe(x)},", x._source)
+        for role, x in operands
+        if isinstance(x, Tensor) and x._source is not None
+    ]
+
+
+def operand_origins(operands: Sequence[Any]) -> list[Origin]:
+    roles: Sequence[str] = [f"operand {place}" for place in range(1, len(operands) + 1)]
+    if len(operands) <= 2:
+        roles = ["the left operand", "the right operand"] if operands[1:] else ["the operand"]
+    return origins(*zip(roles, operands))
+
+
+def device_of(operands: Sequence[Any]) -> Device:
+    """The device that all the tensors among `operands` are on."""
+    device = None
+    for x in operands:
+        if isinstance(x, Tensor):
+            if device is not None and x._storage.device is not device:
+                raise DeviceError(
+                    f"the operands are on different devices, {device} and {x._storage.device}: "
+                    "move one with .to_device()",
+                    origins=operand_origins(operands),
+                )
+            device = x._storage.device
+    return device or current().device
