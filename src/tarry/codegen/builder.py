@@ -137,6 +137,8 @@ class Builder(ABC):
     """What a code generator provides. Operands of one operation share a dtype."""
 
     has_fma: bool
+    has_rounding: bool
+    """Whether `unary` takes `floor`, `ceil`, `trunc` and `round`."""
     has_float16_conversion: bool
     """Whether `convert` goes between float16 and float32. It takes no other narrow float."""
 

@@ -175,6 +175,7 @@ class Function(Builder):
     def __init__(self, module: Module, name: str, parameters: Sequence[DType]) -> None:
         self.module, self.name = module, name
         self.has_fma = module.target.has_fma
+        self.has_rounding = not module.target.is_x86 or module.target.has("sse4.1")
         self.has_float16_conversion = module.target.has_float16_conversion
         self.is_cold = False
         self.parameters = [Value(self, f"%p{k}", dtype) for k, dtype in enumerate(parameters)]
