@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 Size: TypeAlias = "int | Expression"
@@ -125,6 +125,7 @@ class Symbol(Atom):
 
     def __init__(self, name: str, low: float = 0, high: float = math.inf, hint: int = 1024) -> None:
         super().__init__(name)
+        self.name = name
         self.symbols = frozenset((self,))
         self.bounds = (low, high)
         self.hint = hint
@@ -376,3 +377,31 @@ def row_major_strides(shape: Shape) -> Shape:
         strides.append(stride)
         stride = stride * size
     return tuple(reversed(strides))
+
+
+def evaluator(wanted: Sequence[Size], symbols: Sequence[Symbol]) -> Callable[..., tuple[int, ...]]:
+    """A function from the values of `symbols` to those of `wanted`, for use on every call.
+
+    It is generated Python, made only of integers and names of its own, and finds each part once.
+    """
+    names: dict[Size, str] = {symbol: f"s{k}" for k, symbol in enumerate(symbols)}
+    lines = [f"def evaluate({', '.join(names.values())}):"]
+
+    def name_of(size: Size) -> str:
+        if isinstance(size, int):
+            return str(size)
+        if size not in names:
+            if isinstance(size, Operation):
+                text = f"{size.name}({name_of(size.left)}, {name_of(size.right)})"
+            else:
+                assert not isinstance(size, Symbol), f"{size} has no value"
+                products = ([str(scale), *map(name_of, atoms)] for atoms, scale in size.terms)
+                text = " + ".join(" * ".join(factors) for factors in products)
+            names[size] = f"s{len(names)}"
+            lines.append(f"    {names[size]} = {text}")
+        return names[size]
+
+    results = "".join(f"{name_of(size)}, " for size in wanted)
+    namespace: dict[str, Callable[..., Any]] = dict(_ON_INTEGERS)
+    exec("\n".join([*lines, f"    return ({results})"]), namespace)
+    return namespace["evaluate"]

@@ -1,0 +1,114 @@
+"""What fusion needs to know about a node before it has decided anything."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from tarry.core.sizes import Shape
+from tarry.ir import primitives
+from tarry.ir.graph import Graph
+from tarry.ir.node import Node
+from tarry.ir.primitives import Family
+from tarry.schedule.indexing import typical, typical_volume
+
+# An axis this short is unrolled, so work that ignores it is not repeated along it.
+SHORT_AXIS = 4
+# Elements that are not worth sharing between threads.
+SERIAL_WORK = 1 << 16
+# Independent pieces that are enough to keep the threads of a machine busy.
+ENOUGH_ROWS = 16
+# Elements that one accumulator may add up before rounding errors matter.
+LONGEST_FOLD = 1 << 20
+
+
+class Recipe(NamedTuple):
+    """The work of computing one element of a node from values that are likely to be in memory."""
+
+    cost: int = 0
+    loads: int = 0
+    """Reads of arrays as large as the node."""
+    reduces: bool = False
+    multiplies_matrices: bool = False
+    is_dense: bool = True
+    """Whether it reads memory in the node's own row-major order."""
+    anchor: Node | None = None
+    """One of the large arrays that it reads."""
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether computing it again costs less than a trip through memory."""
+        return self.cost <= 6 and self.loads <= 2 and not self.reduces
+
+
+def recipes(graph: Graph) -> dict[Node, Recipe]:
+    users = Counter(operand for node in graph.nodes for operand in set(node.operands))
+    outputs = set(graph.outputs)
+    found: dict[Node, Recipe] = {}
+
+    def as_operand(node: Node) -> Recipe:
+        is_stored = node in outputs or (users[node] > 1 and not found[node].is_cheap)
+        return Recipe(loads=1, anchor=node) if is_stored else found[node]
+
+    for node in graph.nodes:
+        primitive = node.primitive
+        if primitive.family in (Family.INPUT, Family.ASSEMBLY):
+            found[node] = Recipe(loads=1, anchor=node)
+        elif primitive.family is Family.REDUCTION:
+            found[node] = Recipe(reduces=True, multiplies_matrices=is_matrix_product(node))
+        elif primitive is primitives.BROADCAST and volume(node) > volume(node.operands[0]):
+            found[node] = Recipe(is_dense=False)
+        else:
+            parts = [as_operand(operand) for operand in dict.fromkeys(node.operands)]
+            keeps_order = primitive.family is not Family.MOVEMENT or primitive is primitives.RESHAPE
+            found[node] = Recipe(
+                primitive.cost + sum(part.cost for part in parts),
+                sum(part.loads for part in parts),
+                any(part.reduces for part in parts),
+                any(part.multiplies_matrices for part in parts),
+                keeps_order and all(part.is_dense for part in parts),
+                next((part.anchor for part in parts if part.anchor), None),
+            )
+    return found
+
+
+def volume(node: Node) -> int:
+    return typical_volume(node.shape)
+
+
+def folded_shape(reduction: Node) -> Shape:
+    shape = reduction.operands[0].shape
+    if reduction.primitive is primitives.DOT:
+        return shape[-1:]
+    return tuple(shape[axis] for axis in reduction.attributes[0])
+
+
+def is_matrix_product(node: Node) -> bool:
+    """Whether this is a dot that reuses both of its operands enough to pay for packing them."""
+    if node.primitive is not primitives.DOT:
+        return False
+    depth = typical_volume(folded_shape(node))
+    distinct = max(
+        volume(operand.operands[0] if operand.primitive is primitives.BROADCAST else operand)
+        for operand in node.operands
+    )
+    products = volume(node) * depth
+    return depth > SHORT_AXIS and products > SHORT_AXIS * distinct and volume(node) >= 64
+
+
+def is_balanced(rows: int, work: int) -> bool:
+    """Whether `work`, cut into `rows` pieces and no further, leaves no threads idle for long."""
+    return rows >= ENOUGH_ROWS or work <= SERIAL_WORK
+
+
+def is_long(reduction: Node) -> bool:
+    """Whether the loop planner is likely to cut this reduction into blocks."""
+    length, rows = typical_volume(folded_shape(reduction)), volume(reduction)
+    if length > LONGEST_FOLD or not is_balanced(rows, rows * length):
+        return True
+    if reduction.primitive is primitives.DOT or not reduction.attributes[0]:
+        return False
+    kept = reduction.operands[0].shape[reduction.attributes[0][-1] + 1 :]
+    columns = typical_volume(kept)
+    is_column = any(typical(extent) > SHORT_AXIS for extent in kept)
+    return is_column and length > 64 and length * columns > SERIAL_WORK // 2

@@ -1,0 +1,249 @@
+"""Fusion: which values go to memory, and which kernel computes each of the rest.
+
+One pass runs from the outputs to the inputs. When it reaches a node, every use of it is known as
+a kernel and an exact index, so the choice is made by counting: compute it where it is used, keep
+a row of it in a table, or store it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from tarry.core.sizes import Shape, Size
+from tarry.ir import primitives
+from tarry.ir.graph import Graph
+from tarry.ir.node import Node
+from tarry.ir.primitives import Family
+from tarry.schedule import estimates, indexing
+from tarry.schedule.estimates import Recipe
+from tarry.schedule.group import Element, Group
+
+# Uses that even a cheap value is recomputed for. A repeated stencil would double them each step.
+MOST_RECOMPUTATIONS = 8
+# Evaluations that cost less than launching one more kernel.
+NEGLIGIBLE_WORK = 256
+
+
+class Use(NamedTuple):
+    group: Group
+    at: Shape
+
+
+def fuse(graph: Graph, *, enabled: bool = True) -> list[Group]:
+    """The kernels of `graph`, in an order in which they can run."""
+    return _Fusion(graph, enabled).run()
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, enabled: bool) -> None:
+        self.graph, self.enabled = graph, enabled
+        self.recipes = estimates.recipes(graph)
+        self.groups: list[Group] = []
+        self.uses: defaultdict[Node, dict[Use, None]] = defaultdict(dict)
+        self.deadlines = dict.fromkeys(graph.outputs, len(graph.nodes))
+        """The nodes that must be in memory, each before some position."""
+        self.siblings: dict[Hashable, Group] = {}
+        self.updates = _first_updates(graph)
+
+    def run(self) -> list[Group]:
+        for position, node in reversed(list(enumerate(self.graph.nodes))):
+            uses = list(self.uses.pop(node, ()))
+            if node.primitive.family is Family.INPUT or 0 in node.shape:
+                continue
+            if uses or node in self.deadlines:
+                self.place(node, position, uses)
+        return self.groups[::-1]
+
+    def place(self, node: Node, position: int, uses: list[Use]) -> None:
+        if is_empty_update(node):
+            self.require(node.operands[0], position)
+        elif node.primitive.family is Family.ASSEMBLY:
+            self.assemble(node, position)
+        elif node.primitive is primitives.RESHAPE:
+            # A reshape of memory is the same memory, so it is never stored itself.
+            if node in self.deadlines or self.hides_order(node, uses):
+                self.require(node.operands[0], self.deadlines.get(node, len(self.graph.nodes)))
+            self.compute(node, uses)
+        elif node in self.deadlines or self.blocks_update(node, position, uses):
+            self.store(node, position, uses)
+        elif self.is_inlined(node, uses):
+            self.compute(node, uses)
+        elif (use := self.tabulate(node, uses)) is not None:
+            self.compute(node, [use])
+        else:
+            self.store(node, position, uses)
+
+    def require(self, node: Node, deadline: int) -> None:
+        self.deadlines[node] = min(deadline, self.deadlines.get(node, deadline))
+
+    def compute(self, node: Node, uses: Iterable[Use]) -> None:
+        for group, index in uses:
+            for operand in group.compute(Element(node, index)):
+                self.uses[operand.node][Use(group, operand.at)] = None
+
+    def open(self, position: int, shape: Shape) -> Group:
+        self.groups.append(Group(position, shape))
+        return self.groups[-1]
+
+    def is_inlined(self, node: Node, uses: list[Use]) -> bool:
+        family, recipe = node.primitive.family, self.recipes[node]
+        if family is Family.GENERATOR:
+            return True
+        is_free = recipe.cost == 0 and not recipe.reduces
+        if is_free and (self.enabled or family is Family.MOVEMENT):
+            return True
+        if any(use.group.is_full for use in uses):
+            return False
+        if family is Family.MOVEMENT and node.primitive is not primitives.GATHER:
+            # Whatever lies behind it makes its own choice, and a broadcast is best left unstored.
+            return True
+        if not self.enabled:
+            return False
+        counts = [use.group.evaluations(use.at) for use in uses]
+        is_wasteful = sum(counts) > estimates.volume(node)
+        if family is Family.REDUCTION:
+            one_each = len({use.group for use in uses}) == len(uses) <= MOST_RECOMPUTATIONS
+            admitted = all(group.admits_reduction(Element(node, at)) for group, at in uses)
+            return one_each and admitted and not is_wasteful
+        if len(uses) > MOST_RECOMPUTATIONS:
+            return False
+        return not is_wasteful or all(
+            _may_repeat(recipe, use, count, estimates.volume(node))
+            for use, count in zip(uses, counts)
+        )
+
+    def tabulate(self, node: Node, uses: list[Use]) -> Use | None:
+        group = uses[0].group
+        if (
+            not self.enabled
+            or group.is_full
+            or len(uses) < 2
+            or any(use.group is not group for use in uses)
+            # Stored, it is the product's epilogue. A table would only move the store earlier.
+            or self.recipes[node].multiplies_matrices
+            or node.primitive.family is Family.REDUCTION
+        ):
+            return None
+        index = group.tabulate(node, [use.at for use in uses])
+        return None if index is None else Use(group, index)
+
+    def hides_order(self, reshape: Node, uses: list[Use]) -> bool:
+        """Whether a reshape merges axes that are out of order, for a reader that comes back often.
+
+        Each of those reads would divide to find its element, so one copy in order is cheaper.
+        """
+        return not self.recipes[reshape].is_dense and any(
+            group.evaluations(index) > estimates.volume(reshape)
+            and any(map(indexing.operations_in, indexing.before_movement(reshape, index)))
+            for group, index in uses
+        )
+
+    def blocks_update(self, node: Node, position: int, uses: list[Use]) -> bool:
+        """Whether to save a part of an array now, so that the array can be updated in place."""
+        if node.primitive not in (primitives.SLICE, primitives.GATHER):
+            return False
+        whole = node.operands[0]
+        update = self.updates.get(memory_of(whole), -1)
+        is_small = 2 * estimates.volume(node) <= estimates.volume(whole)
+        if is_small and position < update < max(use.group.position for use in uses):
+            self.require(node, update)
+            return True
+        return False
+
+    def store(self, node: Node, position: int, uses: list[Use]) -> None:
+        deadline = self.deadlines.get(node, len(self.graph.nodes))
+        first = min(uses, key=lambda use: use.group.position, default=None)
+        if first is not None and first.group.position < deadline:
+            deadline = first.group.position
+            here = [use for use in uses if use.group is first.group]
+            if (element := self.beside_user(node, here, uses)) is not None:
+                first.group.stores.append((element, element))
+                self.compute(node, here)
+                return
+        kinship = self.kinship(node)
+        group = self.siblings.get(kinship)
+        if group is None or group.position >= deadline or group.is_full:
+            group = self.open(position, node.shape)
+            if kinship is not None:
+                self.siblings[kinship] = group
+        element = Element(node, group.index)
+        group.stores.append((element, element))
+        self.compute(node, [Use(group, group.index)])
+
+    def beside_user(self, node: Node, here: list[Use], uses: list[Use]) -> Element | None:
+        """The element that the first kernel to use `node` can store as one more output."""
+        group, recipe = here[0].group, self.recipes[node]
+        if (
+            not self.enabled
+            or group.is_full
+            or node.primitive.family is not Family.ELEMENTWISE
+            or (len(here) > 1 and not recipe.is_cheap)
+            or (recipe.reduces and not group.is_plain)
+            # The parts of one concatenation share a position, and may run in any order.
+            or any(use.group is not group and use.group.position == group.position for use in uses)
+            or any(use.group.evaluations(use.at) > estimates.volume(node) for use in here)
+        ):
+            return None
+        return next(filter(group.covers, (Element(node, use.at) for use in here)), None)
+
+    def kinship(self, node: Node) -> Hashable:
+        """What unrelated nodes have in common if one kernel should compute them, or None."""
+        recipe = self.recipes[node]
+        if node.primitive is primitives.REDUCE and len(node.operands) > 1:
+            return node.operands, node.attributes[:2]
+        if self.enabled and recipe.anchor is not None and not recipe.reduces:
+            return recipe.anchor, node.shape
+        return None
+
+    def assemble(self, node: Node, position: int) -> None:
+        """One kernel for each part, storing straight into its place."""
+        rank = len(node.shape)
+        parts: list[tuple[Node, Shape, tuple[int, ...]]] = []
+        if node.primitive is primitives.UPDATE_SLICE:
+            self.require(node.operands[0], position)
+            parts.append((node.operands[1], node.attributes[0], node.attributes[1]))
+        else:
+            (axis,) = node.attributes
+            starts: list[Size] = [0] * rank
+            for part in node.operands:
+                parts.append((part, tuple(starts), (1,) * rank))
+                starts[axis] += part.shape[axis]
+        for part, first, steps in reversed(parts):
+            if 0 in part.shape:
+                continue
+            group = self.open(position, part.shape)
+            target = Element(node, indexing.sliced(group.index, first, steps))
+            group.stores.append((target, Element(part, group.index)))
+            self.uses[part][Use(group, group.index)] = None
+
+
+def _may_repeat(recipe: Recipe, use: Use, evaluations: int, volume: int) -> bool:
+    """Whether one use may compute a value that is also computed elsewhere, or more than once."""
+    if not recipe.is_cheap:
+        return False
+    if evaluations <= max(volume, NEGLIGIBLE_WORK):
+        return True
+    if use.group.is_packed(use.at):
+        return recipe.cost <= 2 and recipe.loads <= 1
+    return recipe.cost <= 1 and recipe.loads <= 1 and not use.group.is_folded(use.at)
+
+
+def is_empty_update(node: Node) -> bool:
+    return node.primitive is primitives.UPDATE_SLICE and 0 in node.operands[1].shape
+
+
+def memory_of(node: Node) -> Node:
+    """The node whose array holds the same elements in the same order."""
+    while node.primitive is primitives.RESHAPE or is_empty_update(node):
+        node = node.operands[0]
+    return node
+
+
+def _first_updates(graph: Graph) -> dict[Node, int]:
+    found: dict[Node, int] = {}
+    for position, node in enumerate(graph.nodes):
+        if node.primitive is primitives.UPDATE_SLICE:
+            found.setdefault(memory_of(node.operands[0]), position)
+    return found

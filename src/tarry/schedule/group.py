@@ -1,0 +1,213 @@
+"""A kernel in the making: which elements of which nodes it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tarry.core import sizes
+from tarry.core.sizes import Shape, Size, Symbol, Variable
+from tarry.ir import primitives
+from tarry.ir.node import Node
+from tarry.ir.primitives import Family
+from tarry.schedule import estimates, indexing
+from tarry.schedule.indexing import Lookup, trips, typical, typical_volume
+from tarry.schedule.kernel import Loops
+
+# Rough instructions in one kernel. It bounds compile time, and how deep terms nest.
+LARGEST_KERNEL = 512
+# Elements in a table: with the row that it came from, it should stay in a core's L2 cache.
+LARGEST_TABLE = 1 << 15
+
+
+class Element(NamedTuple):
+    node: Node
+    at: Shape
+
+
+class Step(NamedTuple):
+    """How a group computes one element."""
+
+    operands: tuple[Element, ...]
+    loops: Loops = ()
+    lookups: tuple[Lookup, ...] = ()
+
+
+class Tabulated(NamedTuple):
+    """A node whose `axes` are computed ahead into a table, by `loops`."""
+
+    element: Element
+    axes: tuple[int, ...]
+    loops: Loops
+
+
+class Group:
+    def __init__(self, position: int, shape: Shape) -> None:
+        self.position = position
+        """Groups run in the order of their positions."""
+        self._nests: dict[Symbol, Loops] = {}
+        self.index, self.loops = self._open("i", (), shape)
+        self.stores: list[tuple[Element, Element]] = []
+        """Each target and its value."""
+        self.steps: dict[Element, Step] = {}
+        """Users come before their operands."""
+        self.tables: dict[Node, Tabulated] = {}
+        self.size = 0
+        self._folds: dict[Hashable, tuple[Shape, Loops]] = {}
+        self._rows = self._work = trips(self.loops)
+        self._has_matrix_product = self._has_long_fold = False
+
+    def _open(self, prefix: str, outside: Loops, shape: Shape) -> tuple[Shape, Loops]:
+        """New loops over `shape`, and the index that they make. Unit axes need none."""
+        index: list[Size] = []
+        nest = outside
+        for extent in shape:
+            if extent == 1:
+                index.append(0)
+                continue
+            loop = indexing.variable(f"{prefix}{len(self._nests)}", extent)
+            self._nests[loop] = nest = (*nest, loop)
+            index.append(loop)
+        return tuple(index), nest[len(outside) :]
+
+    def scope(self, index: Shape) -> Loops:
+        """The loops around the place where an element at `index` is computed."""
+        nests = (self._nests.get(each, ()) for part in index for each in sizes.symbols_of(part))
+        return max(nests, key=len, default=())
+
+    def evaluations(self, index: Shape) -> int:
+        """How many times the kernel would compute an element at `index`."""
+        used = indexing.variables_of(*index)
+        return trips(
+            loop
+            for loop in self.scope(index)
+            if loop in used or typical(loop.extent) > estimates.SHORT_AXIS
+        )
+
+    def covers(self, element: Element) -> bool:
+        """Whether the outer loops visit every element of the node once, in order."""
+        node, index = element
+        extents = [loop.extent for loop in self.loops]
+        return sizes.product(node.shape) == sizes.product(extents) and indexing.flatten(
+            index, node.shape
+        ) == indexing.flatten_loops(self.loops)
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= LARGEST_KERNEL
+
+    @property
+    def is_plain(self) -> bool:
+        return not self._folds and not self.tables
+
+    def is_packed(self, index: Shape) -> bool:
+        """Whether `index` is within a factor of a matrix product, which is computed as it packs."""
+        return self._has_matrix_product and len(self.scope(index)) > len(self.loops)
+
+    def is_folded(self, index: Shape) -> bool:
+        return not set(self.scope(index)) <= set(self.loops)
+
+    def admits_reduction(self, element: Element) -> bool:
+        node, index = element
+        if self._fold_key(element) in self._folds:
+            return True
+        if self._has_matrix_product:
+            return False
+        if estimates.is_matrix_product(node) or estimates.is_long(node):
+            # Either one decides the whole shape of its kernel.
+            return self.is_plain and self.scope(index) == self.loops
+        return self._admits_stage(index, estimates.folded_shape(node))
+
+    def _admits_stage(self, index: Shape, shape: Shape) -> bool:
+        if self._has_long_fold:
+            return self.is_folded(index)
+        return estimates.is_balanced(*self._load_with_stage(index, shape))
+
+    def _load_with_stage(self, index: Shape, shape: Shape) -> tuple[int, int]:
+        """Threads can share only the loops outside every stage: their trips, and all the work."""
+        instances = trips(self.scope(index))
+        return min(self._rows, instances), max(self._work, instances * typical_volume(shape))
+
+    def tabulate(self, node: Node, indices: list[Shape]) -> Shape | None:
+        """Compute ahead the part of `node` that `indices` reach, if it is small and made once.
+
+        Returns the index at which to compute it.
+        """
+        outer = frozenset(self.loops)
+        axes = tuple(
+            axis
+            for axis, choices in enumerate(zip(*indices))
+            if len(set(choices)) > 1 or not outer.issuperset(self.scope(choices[:1]))
+        )
+        fixed = tuple(each for axis, each in enumerate(indices[0]) if axis not in axes)
+        shape = tuple(node.shape[axis] for axis in axes)
+        length = typical_volume(shape)
+        if (
+            self._has_matrix_product
+            or length > LARGEST_TABLE
+            or trips(self.scope(fixed)) * length > estimates.volume(node)
+            or not self._admits_stage(fixed, shape)
+        ):
+            return None
+        self._rows, self._work = self._load_with_stage(fixed, shape)
+        free, loops = self._open("t", self.scope(fixed), shape)
+        index = _merged(fixed, free, axes)
+        self.tables[node] = Tabulated(Element(node, index), axes, loops)
+        return index
+
+    def compute(self, element: Element) -> tuple[Element, ...]:
+        """Take on the computation of `element`. Returns the elements that it needs."""
+        node, index = element
+        primitive = node.primitive
+        self.size += max(primitive.cost, primitive.family is not Family.GENERATOR)
+        if primitive.family is Family.REDUCTION:
+            step = self._reduction(element)
+        elif primitive is primitives.GATHER:
+            step = self._gather(element)
+        elif primitive.family is Family.MOVEMENT:
+            step = Step((Element(node.operands[0], indexing.before_movement(node, index)),))
+        else:
+            step = Step(tuple(Element(operand, index) for operand in node.operands))
+        self.steps[element] = step
+        return step.operands
+
+    @staticmethod
+    def _fold_key(element: Element) -> Hashable:
+        """The results of one reduction with several accumulators share a fold."""
+        return element.node.operands, element.node.attributes[:2], element.at
+
+    def _reduction(self, element: Element) -> Step:
+        node, index = element
+        shape = estimates.folded_shape(node)
+        if 0 in shape:
+            return Step(())
+        key = self._fold_key(element)
+        if key not in self._folds:
+            self._has_matrix_product |= estimates.is_matrix_product(node)
+            self._has_long_fold |= estimates.is_long(node)
+            self._rows, self._work = self._load_with_stage(index, shape)
+            self._folds[key] = self._open("k", self.scope(index), shape)
+        folded, loops = self._folds[key]
+        if node.primitive is primitives.DOT:
+            *batch, row, column = index
+            indices = [(*batch, row, *folded), (*batch, *folded, column)]
+        else:
+            indices = [_merged(index, folded, node.attributes[0])] * len(node.operands)
+        return Step(tuple(map(Element, node.operands, indices)), loops)
+
+    def _gather(self, element: Element) -> Step:
+        table, *indices = element.node.operands
+        (axes,) = element.node.attributes
+        rank = len(indices[0].shape)
+        outer, rest = element.at[:rank], element.at[rank:]
+        lookups = tuple(indexing.lookup(f"g{len(self._nests) + k}") for k in range(len(axes)))
+        self._nests.update(dict.fromkeys(lookups, self.scope(outer)))
+        operands = [Element(table, _merged(rest, lookups, axes))]
+        return Step((*operands, *(Element(each, outer) for each in indices)), lookups=lookups)
+
+
+def _merged(others: Shape, chosen: tuple[Size | Variable, ...], axes: tuple[int, ...]) -> Shape:
+    """An index with `chosen` on `axes` and `others` on the rest."""
+    placed, remaining = dict(zip(axes, chosen)), iter(others)
+    rank = len(others) + len(chosen)
+    return tuple(placed[axis] if axis in placed else next(remaining) for axis in range(rank))

@@ -1,0 +1,164 @@
+"""From fused groups of nodes to kernels of terms."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+from tarry.core import sizes
+from tarry.core.dtypes import float64, int64
+from tarry.core.sizes import Size
+from tarry.ir import combiners, primitives
+from tarry.ir.literal import Literal
+from tarry.ir.node import Node
+from tarry.ir.primitives import Family, Primitive
+from tarry.schedule import estimates
+from tarry.schedule.fusion import memory_of
+from tarry.schedule.group import Element, Group, Step
+from tarry.schedule.indexing import Lookup, flatten
+from tarry.schedule.kernel import (
+    Apply,
+    Argument,
+    Constant,
+    Fold,
+    Indexed,
+    Kernel,
+    Load,
+    Position,
+    Read,
+    Result,
+    Store,
+    Table,
+    Term,
+    rewrite,
+)
+from tarry.schedule.launch import Array, Launch
+
+
+class Arrays:
+    """The array of each node that is in memory."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Node, Array] = {}
+
+    def __getitem__(self, node: Node) -> Array:
+        node = memory_of(node)
+        if node not in self._arrays:
+            self._arrays[node] = Array(sizes.product(node.shape), node.dtype)
+        return self._arrays[node]
+
+
+def lower(group: Group, arrays: Arrays) -> Launch:
+    return _Lowering(group, arrays).launch()
+
+
+@lru_cache(maxsize=1024)
+def _shared(kernel: Kernel) -> Kernel:
+    """One object for equal kernels, so that what is worked out about it is worked out once."""
+    return kernel
+
+
+class _Lowering:
+    def __init__(self, group: Group, arrays: Arrays) -> None:
+        self.group, self.arrays = group, arrays
+        self.slots: dict[Array, int] = {}
+        self.scalars: dict[int, int] = {}
+        self.terms: dict[Element, Term] = {}
+
+    def launch(self) -> Launch:
+        group = self.group
+        for element, step in reversed(group.steps.items()):
+            self.terms[element] = self.compute(element, step)
+        stores = tuple(
+            Store(self.slot(node), flatten(index, node.shape), self.value(value))
+            for (node, index), value in group.stores
+        )
+        target = group.stores[0][0].node
+        nodes = [*(element.node for element in self.terms), target]
+        is_update = target.primitive is primitives.UPDATE_SLICE
+        return Launch(
+            _shared(Kernel(group.loops, stores)),
+            tuple(self.slots),
+            tuple(self.scalars),
+            tuple(node.source for node in nodes if node.source is not None),
+            self.arrays[target.operands[0]] if is_update else None,
+        )
+
+    def slot(self, node: Node) -> int:
+        return self.slots.setdefault(self.arrays[node], len(self.slots))
+
+    def value(self, element: Element) -> Term:
+        node, index = element
+        if node in self.group.tables:
+            source, axes, loops = self.group.tables[node]
+            table = Table(node.dtype, (self.terms[source],), loops)
+            position = flatten(*(tuple(each[a] for a in axes) for each in (index, node.shape)))
+            return Read(node.dtype, (table,), position, ())
+        if element in self.terms:
+            return self.terms[element]
+        return Load(node.dtype, (), flatten(index, node.shape), (), self.slot(node))
+
+    def compute(self, element: Element, step: Step) -> Term:
+        node = element.node
+        family = node.primitive.family
+        operands = tuple(map(self.value, step.operands))
+        if family is Family.GENERATOR:
+            return self.generator(element)
+        if family is Family.ELEMENTWISE:
+            return Apply(node.dtype, operands, node.primitive)
+        if family is Family.REDUCTION:
+            return _reduction(node, step, operands)
+        value, *indices = operands
+        if node.primitive is primitives.GATHER:
+            for lookup, index, axis in zip(step.lookups, indices, node.attributes[0]):
+                value = _looking_up(value, lookup, _clamped(index, node.operands[0].shape[axis]))
+        return value
+
+    def generator(self, element: Element) -> Term:
+        node, index = element
+        if node.primitive is primitives.CONSTANT:
+            return Constant(node.dtype, (), node.attributes[0])
+        if node.primitive is primitives.SCALAR:
+            slot = self.scalars.setdefault(node.payload, len(self.scalars))
+            passed = Argument(float64 if node.dtype.is_float else int64, (), slot)
+            if passed.dtype is node.dtype:
+                return passed
+            return Apply(node.dtype, (passed,), primitives.CONVERT)
+        (attribute,) = node.attributes
+        return Position(
+            int64, (), index[attribute] if node.primitive is primitives.IOTA else attribute, ()
+        )
+
+
+def _apply(primitive: Primitive, *operands: Term) -> Term:
+    return Apply(operands[0].dtype, operands, primitive)
+
+
+def _reduction(node: Node, step: Step, operands: tuple[Term, ...]) -> Term:
+    if node.primitive is primitives.DOT:
+        combiner, accumulator = combiners.folding(primitives.ADD, node.dtype), 0
+        operands = operands and (_apply(primitives.MULTIPLY, *operands),)
+    else:
+        _, combiner, accumulator = node.attributes
+    if not operands:
+        return Constant(node.dtype, (), combiner.identities[accumulator])
+    fold = Fold(
+        operands[0].dtype, operands, step.loops, combiner, estimates.is_matrix_product(node)
+    )
+    return Result(node.dtype, (fold,), accumulator)
+
+
+def _clamped(index: Term, extent: Size) -> Term:
+    below = _apply(primitives.MINIMUM, index, Position(int64, (), extent - 1, ()))
+    return _apply(primitives.MAXIMUM, below, Constant(int64, (), Literal.of(0, int64)))
+
+
+def _looking_up(value: Term, lookup: Lookup, index: Term) -> Term:
+    """`value`, with `lookup` given by `index` wherever it appears."""
+
+    def bind(_: Term, term: Term) -> Term:
+        if isinstance(term, Indexed) and lookup in sizes.symbols_of(term.index):
+            return replace(term, operands=(*term.operands, index), lookups=(*term.lookups, lookup))
+        return term
+
+    return rewrite([value], bind)[0]
