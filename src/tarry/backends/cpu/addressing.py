@@ -1,0 +1,201 @@
+"""Generating index arithmetic, loads and stores for the loops that are open."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from tarry.backends.cpu.llvm import Function, Pointer
+from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout
+from tarry.codegen.builder import Value
+from tarry.core import sizes
+from tarry.core.dtypes import int64
+from tarry.core.sizes import Operation, Size, Symbol, Variable
+from tarry.schedule.indexing import Lookup, variables_of
+from tarry.schedule.kernel import Indexed
+
+Point: TypeAlias = Mapping[Variable, int]
+"""One copy of each loop that has several."""
+Lookups: TypeAlias = Mapping[Lookup, Value]
+
+
+class Addressing:
+    def __init__(self, code: Function, symbols: Mapping[Symbol, Value]) -> None:
+        self.code = code
+        self.loops: dict[Variable, Layout] = {}
+        self._known: dict[Size, Value] = dict(symbols.items())
+
+    def bind(self, symbol: Symbol, value: Value) -> None:
+        self._known[symbol] = value
+
+    def open(self, loop: Variable, index: Value | None, layout: Layout) -> None:
+        """Enter a loop whose first point is `index`. An unrolled loop has none."""
+        self.loops[loop] = layout
+        self.bind(loop, self.code.constant(0, int64) if index is None else index)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        loops, known = dict(self.loops), dict(self._known)
+        yield
+        self.loops, self._known = loops, known
+
+    def copied(self, loops: Iterable[Variable]) -> tuple[Variable, ...]:
+        several = (loop for loop in loops if self.loops[loop].copies > 1)
+        return tuple(sorted(several, key=lambda loop: loop.name))
+
+    def points_of(self, loops: Sequence[Variable]) -> Iterator[Point]:
+        for copies in itertools.product(*(range(self.loops[loop].copies) for loop in loops)):
+            yield dict(zip(loops, copies))
+
+    def points(self, index: Size) -> Iterator[Point]:
+        return self.points_of(self.copied(variables_of(index)))
+
+    def _vector(self, loops: Iterable[Variable]) -> Variable | None:
+        return next((loop for loop in loops if self.loops[loop].lanes > 1), None)
+
+    def index(self, size: Size) -> Value:
+        """The value of `size` at the first point of every open loop."""
+        if isinstance(size, int):
+            return self.code.constant(size, int64)
+        if size not in self._known:
+            self._known[size] = self._compute(size)
+        return self._known[size]
+
+    def _compute(self, size: sizes.Expression) -> Value:
+        if isinstance(size, Operation):
+            left, right = self.index(size.left), self.index(size.right)
+            if size.name in ("min", "max"):
+                return left.min(right) if size.name == "min" else left.max(right)
+            # Divisors are extents. One that is zero belongs to a loop that does not run.
+            right = right.max(1)
+            rest = left % right
+            if size.name == "mod":
+                return (rest < 0).choose(rest + right, rest)
+            return left / right - (rest < 0).to(int64)
+        assert not isinstance(size, Symbol), f"{size} is not bound"
+        *others, (atoms, coefficient) = size.terms
+        if others:
+            last = sizes.product([coefficient, *atoms])
+            return self.index(size - last) + self.index(last)
+        if coefficient != 1:
+            return self.index(sizes.product(atoms)) * coefficient
+        return self.index(atoms[0]) * self.index(sizes.product(atoms[1:]))
+
+    def _at(
+        self,
+        index: Size,
+        point: Point,
+        lookups: Lookups,
+        vector: Variable | None = None,
+        lane: int = 0,
+    ) -> Value:
+        """The value of `index` in one lane of one copy."""
+        shifts = {loop: copy * self.loops[loop].lanes for loop, copy in point.items()}
+        if vector is not None:
+            shifts[vector] = shifts.get(vector, 0) + lane
+        moved: dict[Symbol, Size] = {
+            loop: shifts.get(loop, 0) + (0 if self.loops[loop].is_unrolled else loop)
+            for loop in variables_of(index)
+        }
+        # A lookup has another value at each point, so each gets a symbol of its own.
+        for lookup, value in lookups.items():
+            moved[lookup] = fresh = Symbol(f"{lookup.name}{value.name}.{lane}")
+            self.bind(fresh, self.code.lane(value, lane))
+        return self.index(_shifted(index, moved))
+
+    def position(self, term: Indexed, point: Point, lookups: Lookups) -> Value:
+        vector = self._vector(term.variables)
+        if vector is None:
+            return self._at(term.index, point, lookups)
+        lanes, stride = self.loops[vector].lanes, term.stride(vector)
+        if stride is None or variables_of(stride):
+            return self.code.join(
+                [self._at(term.index, point, lookups, vector, k) for k in range(lanes)]
+            )
+        return self._at(term.index, point, lookups) + self.code.ramp(lanes) * self.index(stride)
+
+    def load(
+        self, array: Pointer, term: Indexed, points: Sequence[Point], lookups: Sequence[Lookups]
+    ) -> list[Value]:
+        vector = self._vector(term.variables)
+        if vector is None:
+            return [(array + self._at(term.index, *each)).load() for each in zip(points, lookups)]
+        lanes, stride = self.loops[vector].lanes, term.stride(vector)
+        if stride not in (None, 1, -1) and not term.lookups:
+            for across in self.copied(term.variables):
+                if self.loops[across].copies == lanes and term.stride(across) == 1:
+                    return self._transposed(array, term.index, points, vector, across)
+        return [self._vector_load(array, term, vector, *each) for each in zip(points, lookups)]
+
+    def _vector_load(
+        self, array: Pointer, term: Indexed, vector: Variable, point: Point, lookups: Lookups
+    ) -> Value:
+        lanes, stride = self.loops[vector].lanes, term.stride(vector)
+
+        def pointer(lane: int) -> Pointer:
+            return array + self._at(term.index, point, lookups, vector, lane)
+
+        if stride == 1:
+            return pointer(0).load(lanes)
+        if stride == -1:
+            backwards = pointer(lanes - 1).load(lanes)
+            return self.code.shuffle(backwards, backwards, range(lanes)[::-1])
+        if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
+            span = pointer(0).load((lanes - 1) * stride + 1)
+            return self.code.shuffle(span, span, range(0, span.lanes, stride))
+        return self.code.join([pointer(lane).load() for lane in range(lanes)])
+
+    def _transposed(
+        self,
+        array: Pointer,
+        index: Size,
+        points: Sequence[Point],
+        vector: Variable,
+        across: Variable,
+    ) -> list[Value]:
+        """Load a square along the axis where it is contiguous, and turn it in registers."""
+        lanes = self.loops[vector].lanes
+        squares: dict[tuple[int, ...], list[Value]] = {}
+        values = []
+        for point in points:
+            corner = {**point, across: 0}
+            key = tuple(corner.values())
+            if key not in squares:
+                rows = [self._at(index, corner, {}, vector, lane) for lane in range(lanes)]
+                squares[key] = _transpose(self.code, [(array + row).load(lanes) for row in rows])
+            values.append(squares[key][point[across]])
+        return values
+
+    def store(self, array: Pointer, index: Size, point: Point, value: Value) -> None:
+        vector = self._vector(variables_of(index))
+        if vector is None:
+            (array + self._at(index, point, {})).store(value)
+        elif sizes.coefficient_of(index, vector) == 1:
+            whole = self.code.splat(value, self.loops[vector].lanes)
+            (array + self._at(index, point, {})).store(whole)
+        else:
+            for lane in range(self.loops[vector].lanes):
+                (array + self._at(index, point, {}, vector, lane)).store(
+                    self.code.lane(value, lane)
+                )
+
+
+def _shifted(index: Size, moved: Mapping[Symbol, Size]) -> Size:
+    changed = {symbol: value for symbol, value in moved.items() if value is not symbol}
+    return sizes.substitute(index, changed)
+
+
+def _transpose(code: Function, rows: list[Value]) -> list[Value]:
+    """Swap the off-diagonal blocks of a square, then those of each block, and so on down."""
+    count = len(rows)
+    side = count // 2
+    while side:
+        upper = [count + k - side if k & side else k for k in range(count)]
+        lower = [count + k if k & side else k + side for k in range(count)]
+        for top in (row for row in range(count) if not row & side):
+            pair = rows[top], rows[top + side]
+            rows[top], rows[top + side] = code.shuffle(*pair, upper), code.shuffle(*pair, lower)
+        side //= 2
+    return rows

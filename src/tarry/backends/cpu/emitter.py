@@ -1,0 +1,232 @@
+"""Generating the code of terms and their loops.
+
+A loop may run several copies of its body side by side, so a term has one value for each
+combination of the copies that it depends on, and work that copies have in common is done once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tarry.backends.cpu.addressing import Addressing, Point
+from tarry.backends.cpu.llvm import Function, Pointer
+from tarry.backends.cpu.vectorise import Layout
+from tarry.codegen import elements
+from tarry.codegen.builder import Value
+from tarry.core.dtypes import int64
+from tarry.core.sizes import Symbol, Variable
+from tarry.ir import combiners, primitives
+from tarry.ir.node import Node
+from tarry.schedule.indexing import flatten_loops
+from tarry.schedule.kernel import (
+    Apply,
+    Argument,
+    Constant,
+    Fold,
+    Indexed,
+    Load,
+    Position,
+    Read,
+    Result,
+    Store,
+    Table,
+    Term,
+    in_order,
+)
+
+
+class Range(NamedTuple):
+    """The part of a loop to run, and how."""
+
+    loop: Variable
+    start: Value
+    stop: Value
+    layout: Layout
+
+
+class Copies(NamedTuple):
+    """A term's values, by the copy of each of `loops`. A fold has several at each point."""
+
+    loops: tuple[Variable, ...]
+    values: dict[tuple[int, ...], Sequence[Value]]
+
+    def at(self, point: Point) -> Sequence[Value]:
+        return self.values[tuple(point[loop] for loop in self.loops)]
+
+
+class Emitter:
+    def __init__(
+        self,
+        code: Function,
+        layouts: Mapping[Variable, Layout],
+        symbols: Mapping[Symbol, Value],
+        scalars: Mapping[int, Value],
+        arrays: Mapping[int | Table, Pointer],
+    ) -> None:
+        self.code, self.layouts, self.scalars = code, layouts, scalars
+        self.arrays = dict(arrays)
+        self.addressing = Addressing(code, symbols)
+        self._computed: dict[Term, Copies] = {}
+        # An unrolled loop is open from the start, so its copies are hoisted like any other term.
+        for loop, layout in layouts.items():
+            if layout.is_unrolled:
+                self.addressing.open(loop, None, layout)
+
+    def whole(self, loop: Variable) -> Range:
+        stop = self.addressing.index(loop.extent)
+        return Range(loop, self.code.constant(0, int64), stop, self.layouts[loop])
+
+    def nest(
+        self, ranges: Sequence[Range], stores: Sequence[Store], table: Table | None = None
+    ) -> None:
+        """Run `stores` over `ranges`: into their slots, or else into `table`."""
+        values = [store.value for store in stores]
+        for _ in self._loops(ranges, values, []):
+            for store in stores:
+                array = self.arrays[store.slot if table is None else table].of(store.value.dtype)
+                for point in self.addressing.points(store.index):
+                    self.addressing.store(array, store.index, point, self._at(store.value, point))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget at the end what was computed inside, where the code may not have run."""
+        computed = dict(self._computed)
+        with self.addressing.scope():
+            yield
+        self._computed = computed
+
+    def _loops(
+        self, ranges: Sequence[Range], needed: Sequence[Term], carry: list[Value]
+    ) -> Iterator[None]:
+        """Stop inside each version of the loops' body, with `needed` computed."""
+        self._compute_ready(needed)
+        if not ranges:
+            yield
+            return
+        (loop, start, stop, layout), *inner = ranges
+        # Tails run the same operations on fewer lanes, so an element's bits are the same in both.
+        tails = [] if layout.is_exact else [Layout(layout.lanes), Layout()]
+        versions = list(dict.fromkeys([Layout(layout.lanes, layout.copies), *tails]))
+        for version in versions:
+            end = stop if version == versions[-1] else stop - ((stop - start) & version.step - 1)
+            with self.code.loop(start, end, version.step, carry) as index, self.scope():
+                self.addressing.open(loop, index, version)
+                yield from self._loops(inner, needed, carry)
+            start = end
+
+    def _compute_ready(self, needed: Sequence[Term]) -> None:
+        """Compute every term under `needed` whose loops are all open."""
+        for term in in_order(needed):
+            if term not in self._computed and term.variables <= self.addressing.loops.keys():
+                loops = self.addressing.copied(term.variables)
+                points = list(self.addressing.points_of(loops))
+                keys = (tuple(point.values()) for point in points)
+                self._computed[term] = Copies(loops, dict(zip(keys, self._compute(term, points))))
+
+    def _at(self, term: Term, point: Point) -> Value:
+        return self._computed[term].at(point)[0]
+
+    def _compute(self, term: Term, points: list[Point]) -> Sequence[Sequence[Value]]:
+        if isinstance(term, Fold):
+            return self._fold(term, points)
+        if isinstance(term, Table):
+            store = Store(0, flatten_loops(term.loops), term.operands[0])
+            self.nest(list(map(self.whole, term.loops)), [store], term)
+            return [()]
+        if isinstance(term, Indexed):
+            return [(value,) for value in self._indexed(term, points)]
+        return [(self._element(term, point),) for point in points]
+
+    def _element(self, term: Term, point: Point) -> Value:
+        if isinstance(term, Apply):
+            operands = [self._at(operand, point) for operand in term.operands]
+            return elements.apply(term.primitive, operands, term.dtype)
+        if isinstance(term, Result):
+            return self._computed[term.operands[0]].at(point)[term.accumulator]
+        if isinstance(term, Argument):
+            return self.scalars[term.slot].bitcast(term.dtype)
+        assert isinstance(term, Constant)
+        return self.code.constant(term.literal.value, term.dtype)
+
+    def _indexed(self, term: Indexed, points: list[Point]) -> list[Value]:
+        found = [{name: self._at(index, p) for name, index in term.looked_up} for p in points]
+        if isinstance(term, Position):
+            return [self.addressing.position(term, *each) for each in zip(points, found)]
+        if isinstance(term, Read):
+            assert isinstance(term.operands[0], Table)
+            array = self.arrays[term.operands[0]]
+        else:
+            assert isinstance(term, Load)
+            array = self.arrays[term.slot]
+        return self.addressing.load(array.of(term.dtype), term, points, found)
+
+    def _fold(self, fold: Fold, points: list[Point]) -> list[Sequence[Value]]:
+        code, open_loops = self.code, self.addressing.loops
+        ranges = [self.whole(loop) for loop in fold.loops if not self.layouts[loop].is_unrolled]
+        own = next((each for each in ranges if each.layout.lanes > 1), None)
+        # Each point has a bank of accumulators for each copy of the fold's own vector loop, and
+        # one more for its scalar tail.
+        if own is None:
+            banks = [max((open_loops[loop].lanes for loop in fold.variables), default=1)]
+        else:
+            banks = [own.layout.lanes] * own.layout.copies + [1] * (not own.layout.is_exact)
+        identities = [code.constant(each.value, each.dtype) for each in fold.combiner.identities]
+        carry = [code.splat(each, lanes) for _ in points for lanes in banks for each in identities]
+
+        def accumulators(point: int, bank: int) -> slice:
+            first = (point * len(banks) + bank) * len(identities)
+            return slice(first, first + len(identities))
+
+        factors = _factors(fold)
+        for _ in self._loops(ranges, factors or fold.operands, carry):
+            is_tail = own is not None and self.addressing.loops[own.loop].lanes == 1
+            copies = self.addressing.points_of(self.addressing.copied(fold.loops))
+            for copy, (number, point) in itertools.product(copies, enumerate(points)):
+                bank = 0 if own is None else len(banks) - 1 if is_tail else copy.get(own.loop, 0)
+                held = accumulators(number, bank)
+                values = [self._at(term, {**point, **copy}) for term in factors or fold.operands]
+                if factors:
+                    carry[held] = [code.multiply_add(values[0], values[1], carry[held][0])]
+                else:
+                    carry[held] = self._combine(fold, carry[held], values)
+        return [
+            self._total(fold, [carry[accumulators(number, bank)] for bank in range(len(banks))])
+            if own
+            else carry[accumulators(number, 0)]
+            for number in range(len(points))
+        ]
+
+    def _total(self, fold: Fold, banks: list[list[Value]]) -> list[Value]:
+        """Combine banks pairwise, then the lanes of the result, then the scalar tail."""
+        tail = banks.pop() if banks[-1][0].lanes == 1 else None
+        while len(banks) > 1:
+            banks = [self._combine(fold, *pair) for pair in zip(banks[::2], banks[1::2])]
+        (total,) = banks
+        while half := total[0].lanes // 2:
+            low, high = (
+                [self.code.shuffle(each, each, range(start, start + half)) for each in total]
+                for start in (0, half)
+            )
+            total = self._combine(fold, low, high)
+        return total if tail is None else self._combine(fold, total, tail)
+
+    def _combine(self, fold: Fold, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+        def compute(node: Node, operands: list[Value]) -> Value:
+            if node.primitive is primitives.CONSTANT:
+                return self.code.constant(node.attributes[0].value, node.dtype)
+            return elements.apply(node.primitive, operands, node.dtype)
+
+        combined = fold.combiner.apply(left, right, compute)
+        return [self.code.splat(new, old.lanes) for new, old in zip(combined, left)]
+
+
+def _factors(fold: Fold) -> tuple[Term, ...]:
+    """The two factors of a sum of products, whose accumulator can multiply as it adds."""
+    first = fold.operands[0]
+    is_product = isinstance(first, Apply) and first.primitive is primitives.MULTIPLY
+    if not is_product or fold.dtype.is_narrow_float:
+        return ()
+    return first.operands if fold.combiner == combiners.folding(primitives.ADD, fold.dtype) else ()

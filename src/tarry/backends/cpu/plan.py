@@ -1,0 +1,176 @@
+"""From a kernel to the record that its code is generated from, and the numbers left out of it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from tarry.backends.cpu import tiling
+from tarry.backends.cpu.target import Target
+from tarry.backends.cpu.tiling import Product
+from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, vectorise
+from tarry.core import sizes
+from tarry.core.sizes import Operation, Size, Symbol, Variable
+from tarry.schedule.indexing import Lookup, typical, variable
+from tarry.schedule.kernel import Argument, Kernel, Load, Loops, Table
+from tarry.schedule.memory import aligned
+
+# Instructions in a task: a few microseconds, so that handing it out costs little beside it.
+TASK_WORK = 1 << 13
+# The side of a task in a transposed access, so that both directions use whole pages of memory.
+TRANSPOSED_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Code is a function of this record and the target alone.
+
+    Extents, strides and offsets are parameters, so a new size finds the same plan. The code's
+    arguments are the addresses of `slots`, then the scalars, then the parameters.
+    """
+
+    kernel: Kernel
+    layouts: frozenset[tuple[Variable, Layout]]
+    blocks: tuple[tuple[Variable, Size], ...]
+    """The outer loops that tasks divide, and the length of one task's share."""
+    tables: tuple[Size, ...]
+    """Where each table lies in scratch memory, in bytes."""
+    product: Product | None
+    slots: tuple[int, ...]
+    scalars: tuple[int, ...]
+    parameters: tuple[Symbol, ...]
+
+
+class Sized(NamedTuple):
+    """A plan with the sizes of one kernel."""
+
+    plan: Plan
+    arguments: tuple[Size, ...]
+    tasks: Size
+    work: Size
+    """Rough instructions in all the tasks together."""
+    scratch: Size
+
+
+@lru_cache(maxsize=1024)
+def plan_kernel(kernel: Kernel, target: Target) -> Sized:
+    layouts: dict[Variable, Layout]
+    offsets: list[Size] = [0]
+    product = tiling.find_product(kernel, target)
+    if product is not None:
+        layouts, blocks, work, scratch = tiling.arrange(kernel, product)
+    else:
+        nest = vectorise(kernel, target)
+        layouts, shared = nest.layouts, nest.shared
+        trip = nest.work(shared[-1]) if shared else 0
+        blocks = _blocks(shared, layouts, trip)
+        work = trip * sizes.product(
+            sizes.ceil_divide(loop.extent, layouts[loop].lanes) for loop in shared
+        )
+        for table in kernel.find(Table):
+            count = sizes.product(loop.extent for loop in table.loops)
+            offsets.append(offsets[-1] + aligned(count * table.dtype.itemsize))
+        scratch = offsets[-1]
+
+    tasks = sizes.product(
+        sizes.ceil_divide(loop.extent, blocks[loop])
+        if loop in blocks
+        else sizes.minimum(loop.extent, 1)
+        for loop in kernel.loops
+    )
+    abstract = _Abstraction(layouts)
+    general = kernel.reindexed(abstract.size, abstract.loops)
+    plan = Plan(
+        general,
+        frozenset((abstract.loop(loop), layout) for loop, layout in layouts.items()),
+        tuple(
+            (
+                abstract.loop(loop),
+                1 if product and loop not in product.axes else abstract.new(block),
+            )
+            for loop, block in blocks.items()
+        ),
+        tuple(map(abstract.size, offsets[:-1])),
+        product and product._replace(axes=abstract.loops(product.axes)),
+        tuple(sorted({load.slot for load in kernel.find(Load)} | {s.slot for s in kernel.stores})),
+        tuple(argument.slot for argument in kernel.find(Argument)),
+        tuple(map(_parameter, range(len(abstract.arguments)))),
+    )
+    return Sized(plan, tuple(abstract.arguments), tasks, work, scratch)
+
+
+def _blocks(
+    loops: list[Variable], layouts: dict[Variable, Layout], trip: Size
+) -> dict[Variable, Size]:
+    """Cut `loops` into tasks of about equal work, from the inside out, given one trip's work."""
+    blocks: dict[Variable, Size] = {}
+    is_tiled = any(layouts[loop].copies > 1 and layouts[loop].lanes == 1 for loop in loops[:-1])
+    work = trip
+    for loop in reversed(loops):
+        lanes, step = layouts[loop].lanes, layouts[loop].step
+        steps = sizes.ceil_divide(TASK_WORK, sizes.maximum(work * layouts[loop].copies, 1))
+        block = sizes.maximum(steps, 1) * step
+        if is_tiled and (step > 1):
+            block = TRANSPOSED_BLOCK
+        blocks[loop] = block
+        work = work * sizes.ceil_divide(sizes.minimum(block, loop.extent), lanes)
+    return dict(reversed(blocks.items()))
+
+
+@cache
+def _parameter(number: int) -> Symbol:
+    return Symbol(f"p{number}", -math.inf, math.inf)
+
+
+class _Abstraction:
+    """Replaces the numbers in a kernel by parameters, except where code gains from knowing them."""
+
+    def __init__(self, layouts: dict[Variable, Layout]) -> None:
+        self.arguments: list[Size] = []
+        self._layouts = layouts
+        self._done: dict[Size, Size] = {}
+        self._loops: dict[Variable, Variable] = {}
+
+    def new(self, value: Size) -> Symbol:
+        self.arguments.append(value)
+        return _parameter(len(self.arguments) - 1)
+
+    def loop(self, loop: Variable) -> Variable:
+        if loop not in self._loops:
+            is_unrolled = self._layouts[loop].is_unrolled
+            extent = typical(loop.extent) if is_unrolled else self.size(loop.extent)
+            self._loops[loop] = variable(f"v{len(self._loops)}", extent)
+        return self._loops[loop]
+
+    def loops(self, loops: Loops) -> Loops:
+        return tuple(map(self.loop, loops))
+
+    def size(self, size: Size) -> Size:
+        if not _varies(size):
+            return 0 if size == 0 else self.new(size)
+        if size not in self._done:
+            # Group the terms by their varying part: what multiplies that part is its stride.
+            strides: defaultdict[sizes.Monomial, Size] = defaultdict(int)
+            for atoms, coefficient in sizes.terms_of(size):
+                fixed = [atom for atom in atoms if not _varies(atom)]
+                strides[tuple(filter(_varies, atoms))] += sizes.product([coefficient, *fixed])
+            addends = []
+            for atoms in sorted(strides, key=repr):
+                stride = strides[atoms]
+                is_short = isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
+                stride = stride if atoms and is_short else self.new(stride)
+                addends.append(sizes.product([stride, *map(self._atom, atoms)]))
+            self._done[size] = sizes.total(addends)
+        return self._done[size]
+
+    def _atom(self, atom: sizes.Atom) -> Size:
+        if isinstance(atom, Operation):
+            return sizes.OPERATIONS[atom.name](self.size(atom.left), self.size(atom.right))
+        return self.loop(atom) if isinstance(atom, Variable) else atom
+
+
+def _varies(size: Size) -> bool:
+    return any(isinstance(symbol, (Variable, Lookup)) for symbol in sizes.symbols_of(size))

@@ -1,0 +1,283 @@
+"""Choosing which loops of a kernel run in vector lanes, and which are unrolled."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tarry.backends.cpu.target import Target
+from tarry.core import sizes
+from tarry.core.dtypes import bool_
+from tarry.core.sizes import Operation, Size, Variable
+from tarry.schedule.estimates import SHORT_AXIS
+from tarry.schedule.indexing import trips, typical, variables_of
+from tarry.schedule.kernel import (
+    Apply,
+    Fold,
+    Indexed,
+    Kernel,
+    Load,
+    Position,
+    Stage,
+    Table,
+    Term,
+    in_order,
+)
+
+# Instructions in an unrolled loop body. Beyond it, unrolling only costs compile time.
+LARGEST_BODY = 256
+# Independent sums that keep two four-cycle adders busy.
+CHAINS = 8
+# A fold this short may be unrolled whole, so that an outer loop can take the lanes.
+SHORT_FOLD = 16
+# Instructions to combine the lanes of one accumulator.
+HORIZONTAL_COST = 8
+# The longest stride that is read as whole vectors and shuffled.
+LONGEST_SHUFFLED_STRIDE = 4
+
+
+class Layout(NamedTuple):
+    """Each trip of a loop covers `copies` runs of `lanes` neighbouring points."""
+
+    lanes: int = 1
+    copies: int = 1
+    is_exact: bool = True
+    """Whether the extent is a multiple of the step, so that no code is needed for a tail."""
+    is_unrolled: bool = False
+    """Whether the copies cover the extent, so that there is no loop at all."""
+
+    @property
+    def step(self) -> int:
+        return self.lanes * self.copies
+
+
+def layout_of(loop: Variable, lanes: int = 1, copies: int = 1) -> Layout:
+    return Layout(lanes, copies, is_multiple(loop.extent, lanes * copies))
+
+
+def is_multiple(size: Size, step: int) -> bool:
+    if isinstance(size, Operation) and size.name in ("min", "max"):
+        return is_multiple(size.left, step) and is_multiple(size.right, step)
+    return all(coefficient % step == 0 for _, coefficient in sizes.terms_of(size))
+
+
+def lanes_for(terms: Iterable[Term], target: Target) -> int:
+    """Enough lanes to fill a register with the elements that most of the work is on."""
+    widths = {
+        32 if isinstance(term, Apply) and term.dtype.is_narrow_float else term.dtype.bits
+        for term in terms
+        if term.variables and not (isinstance(term, Apply) and term.dtype is bool_)
+    } or {32}
+    # Indices beside narrower data take two registers rather than halve the rest of the kernel.
+    return target.vector_bits // (32 if min(widths) <= 32 < max(widths) else max(widths))
+
+
+def vectorise(kernel: Kernel, target: Target) -> Nest:
+    """The cheapest of a few ways to unroll `kernel`, each with its best choice of lanes."""
+    choices = {frozenset(_unrollable(kernel, limit)): None for limit in (SHORT_AXIS, SHORT_FOLD)}
+    return min((Nest(kernel, each, target) for each in choices), key=lambda nest: nest.cost)
+
+
+def _instructions(term: Term) -> int:
+    if isinstance(term, Apply):
+        return max(term.primitive.cost, 1)
+    return 1 if isinstance(term, Indexed) else 0
+
+
+def _fixed(kernel: Kernel) -> set[Variable]:
+    """Loops that take one point at a time, since a table or a loop's extent depends on them."""
+    fixed = {loop for table in kernel.find(Table) for loop in table.variables}
+    extents = (loop.extent for stage in kernel.find(Stage) for loop in stage.loops)
+    return fixed | variables_of(*extents)
+
+
+def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
+    def is_short(loop: Variable, limit: int) -> bool:
+        return isinstance(loop.extent, int) and loop.extent <= limit
+
+    folds = kernel.find(Fold)
+    candidates = [loop for fold in folds for loop in fold.loops if is_short(loop, fold_limit)]
+    candidates += [
+        loop
+        for loop in kernel.loops
+        if is_short(loop, SHORT_AXIS)
+        # It is in the way of a longer loop, or its copies can share work inside a fold.
+        and (loop is kernel.loops[-1] or any(_shares(fold, loop) for fold in folds))
+    ]
+    fixed, chosen = _fixed(kernel), list[Variable]()
+    for loop in candidates:
+        trial = {*chosen, loop}
+        size = sum(_instructions(term) * trips(trial & term.variables) for term in kernel.terms)
+        if loop not in fixed and size <= 2 * LARGEST_BODY:
+            chosen.append(loop)
+    return chosen
+
+
+def _shares(fold: Fold, loop: Variable) -> bool:
+    """Whether the fold does something at each of its points that is the same all along `loop`."""
+    return loop in fold.variables and any(
+        loop not in term.variables and not term.variables.isdisjoint(fold.loops)
+        for term in in_order(fold.operands)
+    )
+
+
+class Nest:
+    """A kernel's tree of loops, with a layout for each. `None` stands for its root."""
+
+    def __init__(self, kernel: Kernel, unrolled: frozenset[Variable], target: Target) -> None:
+        self.kernel, self._unrolled = kernel, unrolled
+        self._lanes = lanes_for(kernel.terms, target)
+        self._fixed = _fixed(kernel)
+        self._depths: dict[Variable, int] = {}
+        self._children: defaultdict[Variable | None, list[Variable]] = defaultdict(list)
+        self._folds: dict[Variable, Fold] = {}
+        self._terms: defaultdict[Variable | None, list[Term]] = defaultdict(list)
+        self.outer = [loop for loop in kernel.loops if loop not in unrolled]
+        self._innermost = self._hang(None, self.outer)
+        for term in reversed(kernel.terms):
+            home = self._home(term.variables)
+            self._terms[home].append(term)
+            if isinstance(term, Stage):
+                self._hang(home, [loop for loop in term.loops if loop not in unrolled])
+            if isinstance(term, Fold):
+                self._folds.update(dict.fromkeys(term.loops, term))
+
+        self.layouts = {loop: Layout(1, typical(loop.extent), True, True) for loop in unrolled}
+        self.layouts |= dict.fromkeys(self._depths, Layout())
+        self.cost, vectors = self._best_below(None)
+        for loop in vectors:
+            self._lay_out(loop)
+
+    def _hang(self, parent: Variable | None, loops: list[Variable]) -> Variable | None:
+        for loop in loops:
+            self._children[parent].append(loop)
+            self._depths[loop] = 0 if parent is None else self._depths[parent] + 1
+            parent = loop
+        return parent
+
+    def _home(self, variables: frozenset[Variable]) -> Variable | None:
+        return max(variables - self._unrolled, key=self._depths.__getitem__, default=None)
+
+    @property
+    def shared(self) -> list[Variable]:
+        """The outer loops that threads may divide: those outside every stage."""
+        for count, parent in enumerate([None, *self.outer[:-1]]):
+            if len(self._children[parent]) > 1:
+                return self.outer[:count]
+        return self.outer
+
+    # The cost model counts instructions.
+
+    def _access_cost(self, stride: Size | None, is_store: bool = False) -> int:
+        if stride in (0, 1, -1):
+            return 1
+        if not is_store and isinstance(stride, int) and 0 < stride <= LONGEST_SHUFFLED_STRIDE:
+            return 2 * stride
+        return self._lanes * (4 if stride is None else 2)
+
+    def _own_cost(self, loop: Variable | None, vector: Variable | None) -> int:
+        """One trip of `loop` without its inner loops, when `vector` has the lanes."""
+        cost = 1
+        for term in self._terms[loop]:
+            each = _instructions(term)
+            if isinstance(term, Indexed) and vector in term.variables:
+                assert vector is not None
+                stride = term.stride(vector)
+                is_ramp = isinstance(term, Position) and stride is not None
+                each = 2 if is_ramp else self._access_cost(stride)
+            cost += each * trips(term.variables & self._unrolled)
+        if loop in self._folds:
+            fold = self._folds[loop]
+            copies = trips((fold.variables | set(fold.loops)) & self._unrolled)
+            cost += copies * max(1, sum(node.primitive.cost for node in fold.combiner.graph.nodes))
+        if loop is self._innermost:
+            for store in self.kernel.stores:
+                stride = 0 if vector is None else sizes.coefficient_of(store.index, vector)
+                copies = trips(self._unrolled.intersection(self.kernel.loops))
+                cost += copies * self._access_cost(stride, is_store=True)
+        return cost
+
+    def _trip_cost(self, loop: Variable, vector: Variable | None) -> int:
+        inner = (typical(c.extent) * self._trip_cost(c, vector) for c in self._children[loop])
+        return self._own_cost(loop, vector) + sum(inner)
+
+    def _best_below(self, parent: Variable | None) -> tuple[int, list[Variable]]:
+        """The least cost of a trip of a scalar loop, and the loops inside it that take lanes."""
+        cost, vectors = self._own_cost(parent, None), list[Variable]()
+        for loop in self._children[parent]:
+            extent = typical(loop.extent)
+            each, inner = self._best_below(loop)
+            options = [(extent * each, inner)]
+            if loop not in self._fixed:
+                whole, tail = divmod(extent, self._lanes)
+                if not isinstance(loop.extent, int):
+                    tail = min(tail, 1)
+                total = whole * self._trip_cost(loop, loop) + tail * self._trip_cost(loop, None)
+                total += HORIZONTAL_COST * (loop in self._folds)
+                # A short loop with nothing inside costs little either way, and one kernel that
+                # serves every length is worth more.
+                is_leaf = not self._children[loop] and parent is None
+                options = [(total, [loop])] if is_leaf else [*options, (total, [loop])]
+            best, chosen = min(options, key=lambda option: option[0])
+            cost, vectors = cost + best, vectors + chosen
+        return cost, vectors
+
+    def _body_size(self, loop: Variable) -> int:
+        return self._own_cost(loop, None) + sum(map(self._body_size, self._children[loop]))
+
+    def _copies(self, loop: Variable, wanted: int, step: int = 1) -> int:
+        """As many copies as are wanted, if the loop is long enough and its body small enough."""
+        fitting = min(wanted, LARGEST_BODY // self._body_size(loop), typical(loop.extent) // step)
+        return 1 << max(fitting, 1).bit_length() >> 1
+
+    def _lay_out(self, loop: Variable) -> None:
+        """Give `loop` the lanes, and unroll around it to keep the arithmetic units fed."""
+        lanes, copies = self._lanes, 1
+        if loop in self._folds:
+            fold = self._folds[loop]
+            chains = trips(fold.variables & self._unrolled) * len(fold.operands)
+            parent = self._home(fold.variables)
+            if parent in self.outer and parent not in self._fixed:
+                assert parent is not None
+                if _shares(fold, parent) and parent is self._innermost:
+                    rows = self._copies(parent, max(2, CHAINS // 2 // chains))
+                    self.layouts[parent] = layout_of(parent, 1, rows)
+                    chains *= rows
+            if self._body_size(loop) < 24:
+                copies = self._copies(loop, min(4, CHAINS // chains), lanes)
+        elif inner := [child for child in self._children[loop] if child in self._folds]:
+            fold = self._folds[inner[0]]
+            chains = trips(fold.variables & self._unrolled) * len(fold.operands)
+            if self._body_size(inner[0]) < 24:
+                copies = self._copies(loop, CHAINS // chains, lanes)
+        elif (across := self._transposed(loop)) is not None:
+            self.layouts[across] = layout_of(across, 1, lanes)
+        self.layouts[loop] = layout_of(loop, lanes, copies)
+
+    def _transposed(self, loop: Variable) -> Variable | None:
+        """An outer loop along which something that `loop` strides over is contiguous."""
+        if loop is not self._innermost or self._body_size(loop) * self._lanes > LARGEST_BODY:
+            return None
+        for load in self.kernel.find(Load):
+            stride = load.stride(loop)
+            if stride is not None and self._access_cost(stride) > self._lanes:
+                for across in self.shared:
+                    is_long = typical(across.extent) >= self._lanes
+                    if load.stride(across) == 1 and is_long and across not in self._fixed:
+                        return across
+        return None
+
+    def work(self, loop: Variable) -> Size:
+        """Instructions in one trip of `loop`, at the sizes of the run."""
+        vector = self._vector_around(loop)
+        work: Size = self._own_cost(loop, vector)
+        for child in self._children[loop]:
+            extent = typical(child.extent) if variables_of(child.extent) else child.extent
+            work += sizes.ceil_divide(extent, self.layouts[child].lanes) * self.work(child)
+        return work
+
+    def _vector_around(self, loop: Variable | None) -> Variable | None:
+        while loop is not None and self.layouts[loop].lanes == 1:
+            loop = next(parent for parent, inner in list(self._children.items()) if loop in inner)
+        return loop
