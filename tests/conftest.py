@@ -2,13 +2,21 @@
 
 import tempfile
 
+import numpy as np
 import pytest
+
+import tarry as ty
 
 
 def pytest_configure(config):
-    # Before any test module is imported, so that nothing touches the user's own cache.
+    # Before any back end is made, so that nothing touches the user's own cache.
     folder = tempfile.TemporaryDirectory(prefix="tarry-tests-")
     patch = pytest.MonkeyPatch()
     patch.setenv("TARRY_CACHE_DIR", folder.name)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _names_for_doctests(doctest_namespace):
+    doctest_namespace.update(ty=ty, np=np)

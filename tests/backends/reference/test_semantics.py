@@ -124,10 +124,10 @@ def test_each_narrow_operation_rounds():
     assert floats(apply("subtract", apply("add", data([256.0], bfloat16), 1.0), 256.0)) == "[0.0]"
 
 
-def test_extremes_propagate_nan_and_order_zeros():
+def test_extremes_propagate_nan_and_take_the_second_of_two_zeros():
     a, b = data([nan, 1.0, 0.0, -0.0]), data([1.0, nan, -0.0, 0.0])
-    assert floats(apply("maximum", a, b)) == "[nan, nan, 0.0, 0.0]"
-    assert floats(apply("minimum", a, b)) == "[nan, nan, -0.0, -0.0]"
+    assert floats(apply("maximum", a, b)) == "[nan, nan, -0.0, 0.0]"
+    assert floats(apply("minimum", a, b)) == "[nan, nan, -0.0, 0.0]"
 
 
 def test_a_power_of_one_half_is_not_a_square_root():

@@ -85,12 +85,12 @@ def _integer_power(*operands: Array) -> Array:
 
 
 def _maximum(a: Array, b: Array) -> Array:
-    # NumPy leaves the choice between 0.0 and -0.0 to the processor. IEEE 754 orders them.
-    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+    # NumPy leaves the choice between 0.0 and -0.0 to the processor. Here it is the second.
+    return np.where((a > b) | (a != a), a, b)
 
 
 def _minimum(a: Array, b: Array) -> Array:
-    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+    return np.where((a < b) | (a != a), a, b)
 
 
 def _is_wide(count: Array) -> Array:

@@ -1,0 +1,48 @@
+"""Random programs against NumPy, line by line. A failure prints a small program to run."""
+
+import pytest
+
+from tests.support.differential import compare_threads, compiled
+from tests.support.random_programs import check, generate
+
+
+def cases(quick, slow):
+    """The first `quick` seeds at each scale, and then some more that are marked slow."""
+    return [
+        pytest.param(scale, seed, marks=[pytest.mark.slow] if seed >= count else [])
+        for scale, count in quick.items()
+        for seed in range(count + slow)
+    ]
+
+
+@pytest.mark.parametrize(("scale", "seed"), cases({"small": 60, "medium": 40}, slow=100))
+def test_on_the_reference(scale, seed):
+    check(generate(seed, scale, length=20), device="reference")
+
+
+@pytest.mark.parametrize(
+    ("scale", "seed"), cases({"small": 10, "medium": 16, "large": 8}, slow=120)
+)
+def test_on_the_cpu(scale, seed):
+    check(generate(seed, scale), device="cpu")
+
+
+@pytest.mark.parametrize("option", [{"fuse": False}, {"eager": True}], ids=str)
+@pytest.mark.parametrize(("scale", "seed"), cases({"medium": 2, "large": 0}, slow=15))
+def test_without_fusion(scale, seed, option):
+    check(generate(seed, scale), device="cpu", **option)
+
+
+@pytest.mark.parametrize(("scale", "seed"), cases({"small": 15, "medium": 15}, slow=60))
+def test_compiled_for_many_sizes_on_the_reference(scale, seed):
+    check(generate(seed, scale, calls=5), mode=compiled, device="reference")
+
+
+@pytest.mark.parametrize(("scale", "seed"), cases({"small": 2, "medium": 3, "large": 1}, slow=30))
+def test_compiled_for_many_sizes_on_the_cpu(scale, seed):
+    check(generate(seed, scale, calls=4, length=8), mode=compiled, device="cpu")
+
+
+@pytest.mark.parametrize(("scale", "seed"), cases({"large": 4}, slow=40))
+def test_equal_bits_at_any_number_of_threads(scale, seed):
+    check(generate(seed, scale, rough=True), compare_threads, device="cpu")
