@@ -113,7 +113,7 @@ def errors_of(coefficients, samples):
 
 
 def alternating_peaks(errors, count, level):
-    """The positions of `count` errors of at least `level` that alternate in sign, the largest among them."""
+    """The positions of `count` errors that alternate in sign and are at least `level`."""
 
     def size(position):
         return abs(errors[position])

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tarry.codegen import casts, integers
-from tarry.codegen.builder import Unary, Value
+from tarry.codegen.builder import Value
 from tarry.codegen.maths import (
     error_function,
     exponential,
+    floats,
     inverse_trigonometric,
     logarithm,
     power,
     remainder,
+    rounding,
     trigonometric,
 )
 from tarry.core.dtypes import DType, uint16
@@ -33,10 +35,6 @@ def apply(primitive: Primitive, operands: Sequence[Value], dtype: DType) -> Valu
         return _NARROW_RULES[primitive](*operands)
     rules = _FLOAT_RULES if last.dtype.is_float else _INTEGER_RULES
     return casts.convert(rules[primitive](*map(casts.widen, operands)), dtype)
-
-
-def _instruction(operation: Unary) -> Rule:
-    return lambda x: x.code.unary(operation, x)
 
 
 def _keeping_nan(extreme: Rule) -> Rule:
@@ -87,11 +85,11 @@ _FLOAT_RULES: dict[Primitive, Rule] = _COMMON_RULES | {
     primitives.POWER: power.power,
     primitives.MAXIMUM: _keeping_nan(Value.max),
     primitives.MINIMUM: _keeping_nan(Value.min),
-    primitives.FLOOR: _instruction("floor"),
-    primitives.CEIL: _instruction("ceil"),
-    primitives.TRUNC: _instruction("trunc"),
-    primitives.ROUND: _instruction("round"),
-    primitives.SQRT: _instruction("sqrt"),
+    primitives.FLOOR: rounding.floor,
+    primitives.CEIL: rounding.ceil,
+    primitives.TRUNC: rounding.trunc,
+    primitives.ROUND: rounding.nearest,
+    primitives.SQRT: floats.sqrt,
     primitives.EXP: exponential.exp,
     primitives.EXPM1: exponential.expm1,
     primitives.LOG: logarithm.log,

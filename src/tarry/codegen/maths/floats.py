@@ -46,10 +46,6 @@ def sqrt(x: Value) -> Value:
     return x.code.unary("sqrt", x)
 
 
-def trunc(x: Value) -> Value:
-    return x.code.unary("trunc", x)
-
-
 def copysign(magnitude: Operand, sign: Value) -> Value:
     return sign.code.binary("copysign", sign.like(magnitude), sign)
 

@@ -16,7 +16,7 @@ from tarry.codegen.maths.floats import (
     nan_where,
     sum_with_error,
 )
-from tarry.core.dtypes import float64, int64, uint64
+from tarry.core.dtypes import float32, float64, int64, uint64
 
 _PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08
 _LEADING_ZEROS = 128
@@ -30,25 +30,34 @@ def reduce(x: Value, step: Value, offset: Value) -> tuple[Value, Value]:
     bits = bits_of(abs(x).to(float64))
     integer = bits & (1 << 52) - 1 | 1 << 52
     exponent = (bits >> 52) - (bits_of(step) >> 52) - 52
-    first, second, third = _window(exponent + (_LEADING_ZEROS - 1))
+    start = exponent + (_LEADING_ZEROS - 1)
+    multiply = _short if x.dtype is float32 else _long
+    turns, r = multiply(integer, start, offset.differs(0).to(uint64) << 62)
+    r = nan_where(abs(x).equals(math.inf), flip_sign((r * step).to(x.dtype), x))
+    return r, ((turns + (1 << 62)) >> 63).to(LAYOUTS[x.dtype].unsigned)
 
-    # |x| / (step * pi) modulo 2, with 127 bits after the point.
+
+def _long(integer: Value, start: Value, offset: Value) -> tuple[Value, Value]:
+    """The product modulo 2 with 63 bits after the point, and pi times its signed fraction."""
+    first, second, third = _window(start, 3)
     partial = integer * second
     low = partial + _multiply_high(integer, third)
-    high = integer * first + _multiply_high(integer, second) + (low < partial).to(uint64)
-    high += offset.differs(0).to(uint64) << 62
-
-    parity = (high + (1 << 62)) >> 63
-    r = _times_pi((high << 1 | low >> 63).bitcast(int64), low << 1) * step
-    r = nan_where(abs(x).equals(math.inf), flip_sign(r.to(x.dtype), x))
-    return r, parity.to(LAYOUTS[x.dtype].unsigned)
+    high = integer * first + _multiply_high(integer, second) + (low < partial).to(uint64) + offset
+    return high, _times_pi((high << 1 | low >> 63).bitcast(int64), low << 1)
 
 
-def _window(start: Value) -> list[Value]:
-    """Three words of the table, beginning at bit `start`."""
+def _short(integer: Value, start: Value, offset: Value) -> tuple[Value, Value]:
+    """`_long` in half the code, for a float32: it has 24 digits, and at most 30 bits cancel."""
+    digits, (first, second) = integer >> 29, _window(start + 29, 2)
+    high = digits * first + (digits * (second >> 32) >> 32) + offset
+    return high, (high << 1).bitcast(int64).to(float64) * (math.pi * 2.0**-64)
+
+
+def _window(start: Value, count: int) -> list[Value]:
+    """`count` words of the table, beginning at bit `start`."""
     index, shift = start >> 6, start & 63
-    words = [start.code.look_up(INVERSE_PI_WORDS, uint64, index + k) for k in range(4)]
-    return [words[k] << shift | words[k + 1] >> 1 >> (63 - shift) for k in range(3)]
+    words = [start.code.look_up(INVERSE_PI_WORDS, uint64, index + k) for k in range(count + 1)]
+    return [words[k] << shift | words[k + 1] >> 1 >> (63 - shift) for k in range(count)]
 
 
 def _multiply_high(left: Value, right: Value) -> Value:

@@ -26,7 +26,7 @@ _HUGE = 2.0**32
 
 
 def decompose(x: Value, *, is_normal: bool = False) -> tuple[Value, Value]:
-    """`e` and `f` such that `x = 2^e (1 + f)`, with `1 + f` within a factor of sqrt(2) of 1.
+    """`e` and `m` such that `x = 2^e m`, with `m` within a factor of sqrt(2) of 1.
 
     Both are finite whatever `x` is, but mean nothing unless it is positive and finite.
     """
@@ -46,7 +46,7 @@ def decompose(x: Value, *, is_normal: bool = False) -> tuple[Value, Value]:
         shifted = bits + ((2048 << width) - start)
         planted = (shifted >> width) | bits_of(x.like(2.0**width))
         exponent = planted.bitcast(float64) - (2.0**width + 2048)
-    return exponent, ((shifted & (1 << width) - 1) + start).bitcast(x.dtype) - 1
+    return exponent, ((shifted & (1 << width) - 1) + start).bitcast(x.dtype)
 
 
 def with_edges(x: Value, logarithm: Value) -> Value:
@@ -56,47 +56,48 @@ def with_edges(x: Value, logarithm: Value) -> Value:
     return nan_where(x < 0, x.equals(0).choose(-math.inf, logarithm))
 
 
-def _log1p_reduced(f: Value) -> Value:
-    """`2 atanh(s)` for `s = f / (2 + f)`. As `2 s = f - s f`, the leading term can be exact."""
-    s = f / (f + 2)
+def _log_near_one(mantissa: Value) -> Value:
+    """`log(1 + f) = 2 atanh(s)` for `s = f / (2 + f)`. In `2 s = f - s f`, the `f` is exact."""
+    f = mantissa - 1
+    s = f / (mantissa + 1)
     square = s * s
     return polynomial(square, coefficients.LOG[f.dtype]).multiply_add(square, -f).multiply_add(s, f)
 
 
 def log_of_normal(x: Value) -> Value:
     """For `x` that is positive, finite and not denormal."""
-    exponent, f = decompose(x, is_normal=True)
-    return exponent.multiply_add(LN2, _log1p_reduced(f))
+    exponent, mantissa = decompose(x, is_normal=True)
+    return exponent.multiply_add(LN2, _log_near_one(mantissa))
 
 
 def log(x: Value) -> Value:
     """Within 2 ULP in float32 and 2 ULP in float64."""
-    exponent, f = decompose(x)
-    return with_edges(x, exponent.multiply_add(LN2, _log1p_reduced(f)))
+    exponent, mantissa = decompose(x)
+    return with_edges(x, exponent.multiply_add(LN2, _log_near_one(mantissa)))
 
 
 def log2(x: Value) -> Value:
     """Within 2 ULP in float32 and 2 ULP in float64. Exact at powers of two."""
-    exponent, f = decompose(x)
-    return with_edges(x, _log1p_reduced(f).multiply_add(1 / LN2, exponent))
+    exponent, mantissa = decompose(x)
+    return with_edges(x, _log_near_one(mantissa).multiply_add(1 / LN2, exponent))
 
 
 def log10(x: Value) -> Value:
     """Within 3 ULP in float32 and 3 ULP in float64. Exact at powers of ten."""
-    exponent, f = decompose(x)
+    exponent, mantissa = decompose(x)
     high, low = _LOG10_2_PARTS[x.dtype]
-    rest = _log1p_reduced(f).multiply_add(math.log10(math.e), exponent * low)
+    rest = _log_near_one(mantissa).multiply_add(math.log10(math.e), exponent * low)
     return with_edges(x, exponent.multiply_add(high, rest))
 
 
 def _log1p(x: Value, doubled: Value | None = None) -> Value:
     """`log(1 + x)`, or `log(2 (1 + x))` where `doubled` holds. Zero loses its sign."""
     total = x + 1
-    exponent, f = decompose(total, is_normal=True)
+    exponent, mantissa = decompose(total, is_normal=True)
     if doubled is not None:
         exponent += doubled.choose(x.like(1), 0)
     lost = (x - (total - 1)) / total
-    return with_edges(total, exponent.multiply_add(LN2, _log1p_reduced(f) + lost))
+    return with_edges(total, exponent.multiply_add(LN2, _log_near_one(mantissa) + lost))
 
 
 def log1p(x: Value) -> Value:
@@ -109,14 +110,14 @@ def asinh(x: Value) -> Value:
     magnitude, square = abs(x), x * x
     is_huge = magnitude > _HUGE
     excess = magnitude + square / (1 + sqrt(x.multiply_add(x, 1)))
-    return flip_sign(_log1p(is_huge.choose(magnitude, excess), doubled=is_huge), x)
+    return flip_sign(_log1p(is_huge.choose(magnitude - 1, excess), doubled=is_huge), x)
 
 
 def acosh(x: Value) -> Value:
     """Within 3 ULP in float32 and 3 ULP in float64."""
     is_huge, above = x > _HUGE, x - 1
     excess = above + sqrt(above.multiply_add(above, above + above))
-    return nan_where(x < 1, _log1p(is_huge.choose(x, excess), doubled=is_huge))
+    return nan_where(x < 1, _log1p(is_huge.choose(above, excess), doubled=is_huge))
 
 
 def atanh(x: Value) -> Value:

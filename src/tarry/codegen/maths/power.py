@@ -18,9 +18,9 @@ from tarry.codegen.maths.floats import (
     power_of_two,
     product_with_error,
     sum_with_error,
-    trunc,
 )
 from tarry.codegen.maths.logarithm import decompose, log_of_normal, with_edges
+from tarry.codegen.maths.rounding import trunc
 from tarry.core.dtypes import float32, float64
 
 _TWO_THIRDS_LOW = 2.0**-53 / 3
@@ -54,7 +54,8 @@ def _double(base: Value, y: Value) -> Value:
 
 def _log_pair(x: Value) -> tuple[Value, Value]:
     """Two floats whose sum is `log(x)` to about 64 bits."""
-    exponent, f = decompose(x)
+    exponent, mantissa = decompose(x)
+    f = mantissa - 1
 
     # s = f / (2 + f)
     divisor, divisor_low = sum_with_error(x.like(2), f)

@@ -3,7 +3,8 @@
 import math
 
 from tarry.codegen.builder import Value
-from tarry.codegen.maths.floats import LAYOUTS, bits_of, copysign, flip_sign, high_half, trunc
+from tarry.codegen.maths.floats import LAYOUTS, bits_of, copysign, flip_sign, high_half
+from tarry.codegen.maths.rounding import floor, trunc
 from tarry.core.dtypes import uint64
 
 
@@ -21,8 +22,8 @@ def floor_divide(x: Value, y: Value) -> Value:
     rest, quotient = _truncated_remainder(x, y), x / y
     whole = (x - rest) / y
     whole = _has_other_sign(rest, y).choose(whole - 1, whole)
-    floor = x.code.unary("floor", whole)
-    nearest = (whole - floor > 0.5).choose(floor + 1, floor)
+    below = floor(whole)
+    nearest = (whole - below > 0.5).choose(below + 1, below)
     return y.equals(0).choose(quotient, copysign(nearest, quotient))
 
 
