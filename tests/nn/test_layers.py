@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+import tarry as ty
+from tarry import nn
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("batch", [(), (0,), (2, 3)])
+def test_linear(batch):
+    layer, x = nn.Linear(5, 4), normal(*batch, 5)
+    expected = x @ layer.weight.numpy().T + layer.bias.numpy()
+    np.testing.assert_allclose(layer(x).numpy(), expected, atol=1e-6)
+
+
+def test_embedding():
+    layer, ids = nn.Embedding(200, 3), np.array([[0, 127], [4, 4]])
+    for dtype in (np.int8, np.uint8, np.int64):
+        np.testing.assert_array_equal(layer(ids.astype(dtype)).numpy(), layer.weight.numpy()[ids])
+    for wrong in (200, -1):
+        with pytest.raises(IndexError):
+            layer(ty.asarray([1, wrong])).numpy()
+
+
+def test_sequential():
+    model = nn.Sequential(nn.Linear(3, 4), ty.relu, nn.Linear(4, 2))
+    x = normal(5, 3)
+    expected = model[-1](np.maximum(model[0](x).numpy(), 0)).numpy()
+    np.testing.assert_allclose(model(x).numpy(), expected, atol=1e-6)
+    assert len(model.eval()) == 3 and list(model[1:]) == [ty.relu, model[2]]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: nn.Linear(3, 2)(ty.ones((2, 4))), ValueError, r"\(\.\.\., 3\), not \(2, 4\)"),
+        (lambda: nn.Linear(3, 2)(ty.ones(())), ValueError, r"not \(\)"),
+        (lambda: nn.Linear(3.0, 2), ValueError, "in_features must be an integer"),
+        (lambda: nn.Embedding(-1, 2), ValueError, "num_embeddings must be an integer"),
+        (lambda: nn.Embedding(3, 2)(ty.ones(2)), TypeError, "integer ids, not float32"),
+        (lambda: nn.Sequential([ty.relu]), TypeError, r"Sequential\(\*layers\)"),
+    ],
+)
+def test_mistakes_are_explained_at_the_callers_line(call, error, message):
+    with pytest.raises(error, match=message) as caught:
+        call()
+    assert "test_layers.py" in str(caught.value)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda nn: nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 2, bias=False)),
+        lambda nn: nn.LayerNorm((3, 4), eps=0.1, bias=False),
+        lambda nn: nn.LayerNorm(4, elementwise_affine=False),
+        lambda nn: nn.RMSNorm(4),
+    ],
+)
+def test_pytorchs_state_loads_and_means_the_same(make):
+    import torch
+
+    theirs, ours, x = make(torch.nn).requires_grad_(False), make(nn), normal(2, 3, 4)
+    for parameter in theirs.parameters():
+        parameter.copy_(torch.from_numpy(normal(*parameter.shape)))
+    ours.load_state_dict({name: value.numpy() for name, value in theirs.state_dict().items()})
+    np.testing.assert_allclose(ours(x).numpy(), theirs(torch.from_numpy(x)).numpy(), atol=1e-5)
