@@ -96,6 +96,12 @@ def slice_(x: Node, starts: Shape, steps: tuple[int, ...], shape: Shape) -> Node
     return Node(primitives.SLICE, (x,), (starts, steps), shape, x.dtype)
 
 
+def slide(x: Node, axis: int, window: Size) -> Node:
+    """Overlapping windows, on a new last axis: `result[..., i, ..., w] = x[..., i + w, ...]`."""
+    shape = (*x.shape[:axis], x.shape[axis] - window + 1, *x.shape[axis + 1 :], window)
+    return Node(primitives.SLIDE, (x,), (axis,), shape, x.dtype)
+
+
 def gather(table: Node, indices: Sequence[Node], axes: tuple[int, ...]) -> Node:
     """Look up `indices[k]` along `axes[k]`, which must not be empty unless the result is.
 
@@ -130,6 +136,21 @@ def update_slice(base: Node, value: Node, starts: Shape, steps: tuple[int, ...])
     return Node(primitives.UPDATE_SLICE, (base, value), (starts, steps), base.shape, base.dtype)
 
 
+def scatter(
+    base: Node,
+    values: Node,
+    indices: Sequence[Node],
+    axes: tuple[int, ...],
+    combiner: Combiner | None = None,
+) -> Node:
+    """`base`, with `values` put where `gather(base, indices, axes)` reads, in row-major order.
+
+    The last value for a place wins, unless a combiner with one accumulator folds them all into it.
+    """
+    operands = (base, values, *indices)
+    return Node(primitives.SCATTER, operands, (axes, combiner), base.shape, base.dtype)
+
+
 def reduce(operands: Sequence[Node], axes: tuple[int, ...], combiner: Combiner) -> tuple[Node, ...]:
     """Fold the ascending `axes` away, with one accumulator and one result for each operand."""
     shape = tuple(extent for axis, extent in enumerate(operands[0].shape) if axis not in axes)
@@ -142,3 +163,13 @@ def reduce(operands: Sequence[Node], axes: tuple[int, ...], combiner: Combiner) 
 def dot(left: Node, right: Node) -> Node:
     """`[*batch, m, k]` times `[*batch, k, n]`, accumulated in their dtype: not a narrow float."""
     return Node(primitives.DOT, (left, right), (), (*left.shape[:-1], right.shape[-1]), left.dtype)
+
+
+def scan(x: Node, axis: int, combiner: Combiner) -> Node:
+    """Each element folded with all before it along `axis`, in order, in one accumulator."""
+    return Node(primitives.SCAN, (x,), (axis, combiner), x.shape, x.dtype)
+
+
+def argsort(keys: Node) -> Node:
+    """The int64 positions that put unsigned `keys` in order along the last axis. It is stable."""
+    return Node(primitives.ARGSORT, (keys,), (), keys.shape, int64)

@@ -7,7 +7,7 @@ Primitives are strict: operands already agree in shape and dtype. Passes switch 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tarry.core.dtypes import ALL, FLOATS, INTEGERS, NUMBERS, DType, bool_
+from tarry.core.dtypes import ALL, FLOATS, INTEGERS, NUMBERS, UNSIGNED, DType, bool_
 
 
 class Family(Enum):
@@ -21,6 +21,8 @@ class Family(Enum):
     ASSEMBLY = auto()
     """The result is put together in memory from parts."""
     REDUCTION = auto()
+    SWEEP = auto()
+    """The result has the operand's shape, and each element depends on a whole line of it."""
     CHECK = auto()
     """Passes its operand through, and fails whatever depends on it if a condition is broken."""
 
@@ -132,12 +134,17 @@ RESHAPE = _define("reshape", Family.MOVEMENT, 1)
 TRANSPOSE = _define("transpose", Family.MOVEMENT, 1)
 BROADCAST = _define("broadcast", Family.MOVEMENT, 1)
 SLICE = _define("slice", Family.MOVEMENT, 1)
+SLIDE = _define("slide", Family.MOVEMENT, 1)
 GATHER = _define("gather", Family.MOVEMENT, None, cost=4)
 
 CONCAT = _define("concat", Family.ASSEMBLY, None)
 UPDATE_SLICE = _define("update_slice", Family.ASSEMBLY, 2)
+SCATTER = _define("scatter", Family.ASSEMBLY, None)
 
 REDUCE = _define("reduce", Family.REDUCTION, None)
 DOT = _define("dot", Family.REDUCTION, 2, NUMBERS)
+
+SCAN = _define("scan", Family.SWEEP, 1)
+ARGSORT = _define("argsort", Family.SWEEP, 1, UNSIGNED)
 
 CHECK_INDEX = _define("check_index", Family.CHECK, 1)

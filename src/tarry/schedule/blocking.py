@@ -46,7 +46,7 @@ def cut_reductions(launch: Launch) -> list[Launch]:
 @lru_cache(maxsize=1024)
 def _cut_one(kernel: Kernel, free_slot: int, first_partial: int) -> _Cut | None:
     for fold in kernel.find(Fold):
-        if fold.is_matrix_product or not fold.variables <= set(kernel.loops):
+        if kernel.ordered or fold.is_matrix_product or not fold.variables <= set(kernel.loops):
             continue
         body = in_order(fold.operands)
         stages = [term for term in body if isinstance(term, Stage)]

@@ -21,6 +21,8 @@ ENOUGH_ROWS = 16
 # Elements that one accumulator may add up before rounding errors matter.
 LONGEST_FOLD = 1 << 20
 
+_EXPANDING = (primitives.BROADCAST, primitives.SLIDE)
+
 
 class Recipe(NamedTuple):
     """The work of computing one element of a node from values that are likely to be in memory."""
@@ -52,11 +54,11 @@ def recipes(graph: Graph) -> dict[Node, Recipe]:
 
     for node in graph.nodes:
         primitive = node.primitive
-        if primitive.family in (Family.INPUT, Family.ASSEMBLY):
+        if primitive.family in (Family.INPUT, Family.ASSEMBLY, Family.SWEEP):
             found[node] = Recipe(loads=1, anchor=node)
         elif primitive.family is Family.REDUCTION:
             found[node] = Recipe(reduces=True, multiplies_matrices=is_matrix_product(node))
-        elif primitive is primitives.BROADCAST and volume(node) > volume(node.operands[0]):
+        elif primitive in _EXPANDING and volume(node) > volume(node.operands[0]):
             found[node] = Recipe(is_dense=False)
         else:
             parts = [as_operand(operand) for operand in dict.fromkeys(node.operands)]

@@ -25,6 +25,9 @@ MOST_RECOMPUTATIONS = 8
 # Evaluations that cost less than launching one more kernel.
 NEGLIGIBLE_WORK = 256
 
+# The primitives whose result is their first operand with some elements replaced.
+UPDATES = (primitives.UPDATE_SLICE, primitives.SCATTER)
+
 
 class Use(NamedTuple):
     group: Group
@@ -59,6 +62,10 @@ class _Fusion:
     def place(self, node: Node, position: int, uses: list[Use]) -> None:
         if is_empty_update(node):
             self.require(node.operands[0], position)
+        elif node.primitive is primitives.SCATTER:
+            self.scatter(node, position)
+        elif node.primitive.family is Family.SWEEP:
+            self.sweep(node, position)
         elif node.primitive.family is Family.ASSEMBLY:
             self.assemble(node, position)
         elif node.primitive is primitives.RESHAPE:
@@ -80,8 +87,11 @@ class _Fusion:
 
     def compute(self, node: Node, uses: Iterable[Use]) -> None:
         for group, index in uses:
-            for operand in group.compute(Element(node, index)):
-                self.uses[operand.node][Use(group, operand.at)] = None
+            self.need(group, *group.compute(Element(node, index)))
+
+    def need(self, group: Group, *elements: Element) -> None:
+        for node, index in elements:
+            self.uses[node][Use(group, index)] = None
 
     def open(self, position: int, shape: Shape) -> Group:
         self.groups.append(Group(position, shape))
@@ -216,7 +226,23 @@ class _Fusion:
             group = self.open(position, part.shape)
             target = Element(node, indexing.sliced(group.index, first, steps))
             group.stores.append((target, Element(part, group.index)))
-            self.uses[part][Use(group, group.index)] = None
+            self.need(group, Element(part, group.index))
+
+    def scatter(self, node: Node, position: int) -> None:
+        self.require(node.operands[0], position)
+        group = self.open(position, node.operands[1].shape)
+        target, operands = group.scatter(node)
+        group.stores.append((target, target))
+        self.need(group, *operands)
+
+    def sweep(self, node: Node, position: int) -> None:
+        is_scan = node.primitive is primitives.SCAN
+        axis = node.attributes[0] if is_scan else len(node.shape) - 1
+        others = node.shape[:axis] + node.shape[axis + 1 :]
+        group = self.open(position, others if is_scan else node.shape)
+        target, operand = group.sweep(node, axis)
+        group.stores.append((target, target))
+        self.need(group, operand)
 
 
 def _may_repeat(recipe: Recipe, use: Use, evaluations: int, volume: int) -> bool:
@@ -231,7 +257,7 @@ def _may_repeat(recipe: Recipe, use: Use, evaluations: int, volume: int) -> bool
 
 
 def is_empty_update(node: Node) -> bool:
-    return node.primitive is primitives.UPDATE_SLICE and 0 in node.operands[1].shape
+    return node.primitive in UPDATES and 0 in node.operands[1].shape
 
 
 def memory_of(node: Node) -> Node:
@@ -244,6 +270,6 @@ def memory_of(node: Node) -> Node:
 def _first_updates(graph: Graph) -> dict[Node, int]:
     found: dict[Node, int] = {}
     for position, node in enumerate(graph.nodes):
-        if node.primitive is primitives.UPDATE_SLICE:
+        if node.primitive in UPDATES:
             found.setdefault(memory_of(node.operands[0]), position)
     return found

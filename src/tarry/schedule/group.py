@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tarry.core import sizes
@@ -55,7 +55,7 @@ class Group:
         self.size = 0
         self._folds: dict[Hashable, tuple[Shape, Loops]] = {}
         self._rows = self._work = trips(self.loops)
-        self._has_matrix_product = self._has_long_fold = False
+        self._has_matrix_product = self._has_long_fold = self._is_ordered = False
 
     def _open(self, prefix: str, outside: Loops, shape: Shape) -> tuple[Shape, Loops]:
         """New loops over `shape`, and the index that they make. Unit axes need none."""
@@ -88,9 +88,11 @@ class Group:
         """Whether the outer loops visit every element of the node once, in order."""
         node, index = element
         extents = [loop.extent for loop in self.loops]
-        return sizes.product(node.shape) == sizes.product(extents) and indexing.flatten(
-            index, node.shape
-        ) == indexing.flatten_loops(self.loops)
+        return (
+            not self._is_ordered
+            and sizes.product(node.shape) == sizes.product(extents)
+            and indexing.flatten(index, node.shape) == indexing.flatten_loops(self.loops)
+        )
 
     @property
     def is_full(self) -> bool:
@@ -111,7 +113,7 @@ class Group:
         node, index = element
         if self._fold_key(element) in self._folds:
             return True
-        if self._has_matrix_product:
+        if self._has_matrix_product or self._is_ordered:
             return False
         if estimates.is_matrix_product(node) or estimates.is_long(node):
             # Either one decides the whole shape of its kernel.
@@ -144,6 +146,7 @@ class Group:
         length = typical_volume(shape)
         if (
             self._has_matrix_product
+            or self._is_ordered
             or length > LARGEST_TABLE
             or trips(self.scope(fixed)) * length > estimates.volume(node)
             or not self._admits_stage(fixed, shape)
@@ -163,7 +166,7 @@ class Group:
         if primitive.family is Family.REDUCTION:
             step = self._reduction(element)
         elif primitive is primitives.GATHER:
-            step = self._gather(element)
+            step = self._gather(node.operands[0], node.operands[1:], node.attributes[0], index)
         elif primitive.family is Family.MOVEMENT:
             step = Step((Element(node.operands[0], indexing.before_movement(node, index)),))
         else:
@@ -195,11 +198,34 @@ class Group:
             indices = [_merged(index, folded, node.attributes[0])] * len(node.operands)
         return Step(tuple(map(Element, node.operands, indices)), loops)
 
-    def _gather(self, element: Element) -> Step:
-        table, *indices = element.node.operands
-        (axes,) = element.node.attributes
+    def sweep(self, node: Node, axis: int) -> tuple[Element, Element]:
+        """Make this the kernel of a scan or a sort. Returns its target, and the element it needs.
+
+        The group's own loops are over the other axes for a scan, and over all of them for a sort.
+        """
+        kept = self.index if node.primitive is primitives.SCAN else self.index[:-1]
+        line, loops = self._open("k", self.loops[: len(kept) - kept.count(0)], (node.shape[axis],))
+        self._is_ordered = True
+        source = Element(node.operands[0], _merged(kept, line, (axis,)))
+        target = Element(node, source.at if node.primitive is primitives.SCAN else self.index)
+        self.steps[target] = Step((source,), loops)
+        return target, source
+
+    def scatter(self, node: Node) -> tuple[Element, tuple[Element, ...]]:
+        """Make this the kernel of a scatter. Returns its target, and the elements that it needs."""
+        _, values, *indices = node.operands
+        (target, *positions), _, lookups = self._gather(
+            node, indices, node.attributes[0], self.index
+        )
+        self._is_ordered = True
+        self.steps[target] = Step((Element(values, self.index), *positions), (), lookups)
+        return target, self.steps[target].operands
+
+    def _gather(
+        self, table: Node, indices: Sequence[Node], axes: tuple[int, ...], index: Shape
+    ) -> Step:
         rank = len(indices[0].shape)
-        outer, rest = element.at[:rank], element.at[rank:]
+        outer, rest = index[:rank], index[rank:]
         lookups = tuple(indexing.lookup(f"g{len(self._nests) + k}") for k in range(len(axes)))
         self._nests.update(dict.fromkeys(lookups, self.scope(outer)))
         operands = [Element(table, _merged(rest, lookups, axes))]

@@ -131,13 +131,16 @@ def sliced(index: Shape, starts: Shape, steps: tuple[int, ...]) -> Shape:
 
 
 def before_movement(node: Node, index: Shape) -> Shape:
-    """Where in its operand a reshape, transpose, broadcast or slice finds an element."""
+    """Where in its operand any movement but a gather finds an element."""
     original = node.operands[0].shape
     if node.primitive is primitives.RESHAPE:
         found = _before_reshape(index, node.shape, original)
     elif node.primitive is primitives.TRANSPOSE:
         (order,) = node.attributes
         found = tuple(index[order.index(axis)] for axis in range(len(order)))
+    elif node.primitive is primitives.SLIDE:
+        (axis,), (*outer, within) = node.attributes, index
+        found = (*outer[:axis], outer[axis] + within, *outer[axis + 1 :])
     elif node.primitive is primitives.BROADCAST:
         found = index[len(index) - len(original) :]
     else:

@@ -102,6 +102,16 @@ class Read(Indexed):
 
 
 @dataclass(frozen=True, eq=False)
+class Scattered(Indexed):
+    """The whole value of a store, which puts its first operand at this index instead of its own.
+
+    Points may collide, so the loops that the lookups stand for run in order.
+    """
+
+    combiner: Combiner | None
+
+
+@dataclass(frozen=True, eq=False)
 class Stage(Term):
     """A term with loops of its own, which its operands may depend on."""
 
@@ -118,12 +128,22 @@ class Table(Stage):
 
 
 @dataclass(frozen=True, eq=False)
+class Ranking(Table):
+    """A table of the int64 positions that put the operand's values in order."""
+
+
+@dataclass(frozen=True, eq=False)
 class Fold(Stage):
     """The operands, combined over every point of the loops. `Result` picks an accumulator."""
 
     combiner: Combiner
     is_matrix_product: bool = False
     """A sum of products whose factors are reused enough to be worth packing and tiling."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Fold):
+    """The whole value of a store, which is made after every step of the fold's loop."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +186,7 @@ def rewrite(roots: Iterable[Term], rule: Callable[[Term, Term], Term]) -> list[T
 
 @dataclass(frozen=True)
 class Kernel:
-    """Stores at every point of `loops`. No point reads or writes what another one writes.
+    """Stores at every point of `loops`. Points are independent, except along `ordered` loops.
 
     Arrays and scalars are known by slot, so that one kernel serves every layer of a model.
     """
@@ -184,6 +204,14 @@ class Kernel:
     @cached_property
     def indices(self) -> list[Size]:
         return [each.index for each in self.stores] + [each.index for each in self.find(Indexed)]
+
+    @cached_property
+    def ordered(self) -> frozenset[Variable]:
+        """The loops whose points must run one after another."""
+        ordered = {loop for scan in self.find(Scan) for loop in scan.loops}
+        for scattered in self.find(Scattered):
+            ordered |= {loop for loop in self.loops if scattered.stride(loop) in (0, None)}
+        return frozenset(ordered)
 
     def with_terms(self, rule: Callable[[Term, Term], Term]) -> Kernel:
         values = rewrite((store.value for store in self.stores), rule)

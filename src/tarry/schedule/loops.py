@@ -8,7 +8,7 @@ from itertools import pairwise
 from tarry.core import sizes
 from tarry.core.sizes import Size, Variable
 from tarry.schedule.indexing import operations_in, typical, variable
-from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Stage, in_order
+from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Scan, Stage, in_order
 
 
 @lru_cache(maxsize=1024)
@@ -45,8 +45,9 @@ def _merge_one(kernel: Kernel) -> Kernel | None:
 
 def _split_one(kernel: Kernel) -> Kernel | None:
     """Make two loops of one that a reshape divides, so that its indices are linear again."""
-    packed = {loop for f in kernel.find(Fold) if f.is_matrix_product for loop in f.loops}
-    nests = {loop: nest for nest in _nests(kernel) for loop in nest if loop not in packed}
+    whole = {loop for f in kernel.find(Fold) if f.is_matrix_product for loop in f.loops}
+    whole |= {loop for scan in kernel.find(Scan) for loop in scan.loops}
+    nests = {loop: nest for nest in _nests(kernel) for loop in nest if loop not in whole}
     for index in kernel.indices:
         for operation in operations_in(index):
             if operation.name not in ("div", "mod"):

@@ -13,9 +13,9 @@ from tarry.ir.literal import Literal
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family, Primitive
 from tarry.schedule import estimates
-from tarry.schedule.fusion import memory_of
+from tarry.schedule.fusion import UPDATES, memory_of
 from tarry.schedule.group import Element, Group, Step
-from tarry.schedule.indexing import Lookup, flatten
+from tarry.schedule.indexing import Lookup, flatten, flatten_loops
 from tarry.schedule.kernel import (
     Apply,
     Argument,
@@ -25,8 +25,11 @@ from tarry.schedule.kernel import (
     Kernel,
     Load,
     Position,
+    Ranking,
     Read,
     Result,
+    Scan,
+    Scattered,
     Store,
     Table,
     Term,
@@ -69,13 +72,10 @@ class _Lowering:
         group = self.group
         for element, step in reversed(group.steps.items()):
             self.terms[element] = self.compute(element, step)
-        stores = tuple(
-            Store(self.slot(node), flatten(index, node.shape), self.value(value))
-            for (node, index), value in group.stores
-        )
+        stores = tuple(self.store(target, self.value(value)) for target, value in group.stores)
         target = group.stores[0][0].node
         nodes = [*(element.node for element in self.terms), target]
-        is_update = target.primitive is primitives.UPDATE_SLICE
+        is_update = target.primitive in UPDATES
         return Launch(
             _shared(Kernel(group.loops, stores)),
             tuple(self.slots),
@@ -83,6 +83,12 @@ class _Lowering:
             tuple(node.source for node in nodes if node.source is not None),
             self.arrays[target.operands[0]] if is_update else None,
         )
+
+    def store(self, target: Element, value: Term) -> Store:
+        node, index = target
+        if isinstance(value, Scattered):
+            return Store(self.slot(node), flatten_loops(self.group.loops), value)
+        return Store(self.slot(node), flatten(index, node.shape), value)
 
     def slot(self, node: Node) -> int:
         return self.slots.setdefault(self.arrays[node], len(self.slots))
@@ -108,10 +114,20 @@ class _Lowering:
             return Apply(node.dtype, operands, node.primitive)
         if family is Family.REDUCTION:
             return _reduction(node, step, operands)
+        if node.primitive is primitives.SCAN:
+            return Scan(node.dtype, operands, step.loops, node.attributes[1])
+        if node.primitive is primitives.ARGSORT:
+            return Read(int64, (Ranking(int64, operands, step.loops),), element.at[-1], ())
         value, *indices = operands
-        if node.primitive is primitives.GATHER:
-            for lookup, index, axis in zip(step.lookups, indices, node.attributes[0]):
-                value = _looking_up(value, lookup, _clamped(index, node.operands[0].shape[axis]))
+        if not indices:
+            return value
+        extents = [node.operands[0].shape[axis] for axis in node.attributes[0]]
+        indices = list(map(_clamped, indices, extents))
+        if node.primitive is primitives.SCATTER:
+            place = flatten(element.at, node.shape)
+            return Scattered(node.dtype, (value, *indices), place, step.lookups, node.attributes[1])
+        for lookup, index in zip(step.lookups, indices):
+            value = _looking_up(value, lookup, index)
         return value
 
     def generator(self, element: Element) -> Term:

@@ -11,7 +11,7 @@ from tarry.core import sizes
 from tarry.core.buffer import ALIGNMENT
 from tarry.core.sizes import Size
 from tarry.schedule.indexing import flatten_loops, typical, variable
-from tarry.schedule.kernel import Kernel, Load, Store
+from tarry.schedule.kernel import Kernel, Load, Scattered, Store
 from tarry.schedule.launch import Array, Launch
 
 
@@ -86,7 +86,8 @@ def _last_uses(launches: Sequence[Launch]) -> dict[Array | None, int]:
 def _reads_in_step(launch: Launch, array: Array, store: Store) -> bool:
     """Whether each point reads, of `array`, only the element that `store` then writes there."""
     loads = [load for load in launch.kernel.find(Load) if launch.arrays[load.slot] is array]
-    return all(load.index == store.index for load in loads)
+    is_placed = not isinstance(store.value, Scattered)
+    return all(is_placed and load.index == store.index for load in loads)
 
 
 def _copy(source: Array, target: Array, reason: Launch) -> Launch:
@@ -98,10 +99,16 @@ def _copy(source: Array, target: Array, reason: Launch) -> Launch:
 def _staged(launch: Launch) -> list[Launch]:
     """An update whose value reads what it overwrites: compute the value in full, then store it."""
     loops, (store, *others) = launch.kernel.loops, launch.kernel.stores
-    staging = Array(sizes.product(loop.extent for loop in loops), store.value.dtype)
-    arrays, slot, index = (*launch.arrays, staging), len(launch.arrays), flatten_loops(loops)
-    compute = Kernel(loops, (Store(slot, index, store.value), *others))
-    place = Kernel(loops, (replace(store, value=Load(staging.dtype, (), index, (), slot)),))
+    is_scattered = isinstance(store.value, Scattered)
+    parts = dict(
+        enumerate(store.value.operands if is_scattered else [store.value], len(launch.arrays))
+    )
+    count, index = sizes.product(loop.extent for loop in loops), flatten_loops(loops)
+    arrays = (*launch.arrays, *(Array(count, part.dtype) for part in parts.values()))
+    compute = Kernel(loops, (*(Store(slot, index, part) for slot, part in parts.items()), *others))
+    loads = tuple(Load(part.dtype, (), index, (), slot) for slot, part in parts.items())
+    value = replace(store.value, operands=loads) if is_scattered else loads[0]
+    place = Kernel(loops, (replace(store, value=value),))
     return [
         launch._replace(kernel=compute, arrays=arrays, base=None),
         launch._replace(kernel=place, arrays=arrays),

@@ -20,6 +20,8 @@ Point: TypeAlias = Mapping[Variable, int]
 """One copy of each loop that has several."""
 Lookups: TypeAlias = Mapping[Lookup, Value]
 
+_NO_LOOKUPS: Lookups = {}
+
 
 class Addressing:
     def __init__(self, code: Function, symbols: Mapping[Symbol, Value]) -> None:
@@ -48,9 +50,6 @@ class Addressing:
     def points_of(self, loops: Sequence[Variable]) -> Iterator[Point]:
         for copies in itertools.product(*(range(self.loops[loop].copies) for loop in loops)):
             yield dict(zip(loops, copies))
-
-    def points(self, index: Size) -> Iterator[Point]:
-        return self.points_of(self.copied(variables_of(index)))
 
     def _vector(self, loops: Iterable[Variable]) -> Variable | None:
         return next((loop for loop in loops if self.loops[loop].lanes > 1), None)
@@ -168,18 +167,23 @@ class Addressing:
             values.append(squares[key][point[across]])
         return values
 
-    def store(self, array: Pointer, index: Size, point: Point, value: Value) -> None:
+    def store(
+        self,
+        array: Pointer,
+        index: Size,
+        point: Point,
+        value: Value,
+        lookups: Lookups = _NO_LOOKUPS,
+    ) -> None:
         vector = self._vector(variables_of(index))
-        if vector is None:
-            (array + self._at(index, point, {})).store(value)
-        elif sizes.coefficient_of(index, vector) == 1:
-            whole = self.code.splat(value, self.loops[vector].lanes)
-            (array + self._at(index, point, {})).store(whole)
-        else:
-            for lane in range(self.loops[vector].lanes):
-                (array + self._at(index, point, {}, vector, lane)).store(
-                    self.code.lane(value, lane)
-                )
+        lanes = 1 if vector is None else self.loops[vector].lanes
+        if vector is None or sizes.coefficient_of(index, vector) == 1:
+            (array + self._at(index, point, lookups)).store(self.code.splat(value, lanes))
+            return
+        for lane in range(lanes):
+            (array + self._at(index, point, lookups, vector, lane)).store(
+                self.code.lane(value, lane)
+            )
 
 
 def _shifted(index: Size, moved: Mapping[Symbol, Size]) -> Size:

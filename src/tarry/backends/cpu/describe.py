@@ -70,5 +70,5 @@ def _loops(kernel: Kernel, target: Target) -> Iterator[tuple[str, str]]:
 
     yield "loops", listed(kernel.loops)
     for stage in kernel.find(Stage):
-        action = stage.combiner.name if isinstance(stage, Fold) else "keep"
+        action = stage.combiner.name if isinstance(stage, Fold) else type(stage).__name__.lower()
         yield "stage", f"{action} over {listed(stage.loops) or 1}"

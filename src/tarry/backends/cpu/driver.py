@@ -2,7 +2,8 @@
 
 A program is a table. After the length of its longest argument list come the launches, each as its
 kernel's address, its number of arguments, and for each argument two frame slots and a constant,
-which add up to it. The first two arguments are the number of tasks and their total work.
+which add up to it. The first three arguments are the number of tasks, their total work, and the
+scratch bytes of one thread.
 
 Threads claim tasks by counting down one ticket. The caller claims them too and waits only for
 tasks that were claimed, so a worker that is asleep or descheduled delays nothing.
@@ -65,7 +66,6 @@ class Frame(IntEnum):
     ARENA = 1
     THREADS = 2
     SCRATCH_OFFSET = 3
-    SCRATCH_STRIDE = 4
 
 
 def generate(target: Target) -> Module:
@@ -136,7 +136,7 @@ def _share(module: Module, work: Function) -> Function:
     pool = code.pointer(address, int64)
     (pool + Shared.DONE).store(0)
     (pool + Shared.TICKET).atomic_exchange(threads << _THREADS_SHIFT | tasks)
-    with code.when(total_work > WAKING_WORK), code.loop(1, threads.min(tasks)) as number:
+    with code.when(total_work > WAKING_WORK), code.loop(1, threads) as number:
         record = pool + (number * Worker.SIZE + Shared.WORKERS)
         is_asleep = record + Worker.IS_ASLEEP
         with code.when(is_asleep.atomic_load() > 0), code.when(is_asleep.atomic_exchange(0) > 0):
@@ -160,7 +160,6 @@ def _run(module: Module, share: Function) -> None:
     code = module.function(RUN, [int64] * 4)
     pool, table, frame = (code.pointer(address, int64) for address in code.parameters[:3])
     arguments = code.local_array(table.load(), int64)
-    threads, stride = (frame + Frame.THREADS).load(), (frame + Frame.SCRATCH_STRIDE).load()
     scratch = (frame + Frame.ARENA).load() + (frame + Frame.SCRATCH_OFFSET).load()
 
     state = [code.parameters[3], code.constant(0, int64)]
@@ -171,12 +170,13 @@ def _run(module: Module, share: Function) -> None:
         with code.loop(0, count) as number:
             first, second, constant = ((launch + (3 * number + k)).load() for k in (2, 3, 4))
             (arguments + number).store((frame + first).load() + (frame + second).load() + constant)
-        tasks, work, own = arguments.load(), (arguments + 1).load(), (arguments + 2).address
+        tasks, work, stride = ((arguments + number).load() for number in range(3))
+        threads, own = (frame + Frame.THREADS).load().min(tasks), (arguments + 3).address
 
         # When another thread has the pool, this one does its own work rather than wait.
         alone = [tasks]
         with (
-            code.when((tasks > 1) & (threads > 1), alone),
+            code.when(threads > 1, alone),
             code.when((pool + Shared.IS_BUSY).replace_if(0, 1), alone),
         ):
             for field, value in enumerate((kernel, own, tasks, scratch, stride), Shared.KERNEL):

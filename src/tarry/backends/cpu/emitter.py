@@ -7,20 +7,23 @@ combination of the copies that it depends on, and work that copies have in commo
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tarry.backends.cpu.addressing import Addressing, Point
+from tarry.backends.cpu import sorting
+from tarry.backends.cpu.addressing import Addressing, Lookups, Point
 from tarry.backends.cpu.llvm import Function, Pointer
 from tarry.backends.cpu.vectorise import Layout
 from tarry.codegen import elements
 from tarry.codegen.builder import Value
+from tarry.core import sizes
 from tarry.core.dtypes import int64
-from tarry.core.sizes import Symbol, Variable
+from tarry.core.sizes import Size, Symbol, Variable
 from tarry.ir import combiners, primitives
+from tarry.ir.combiners import Combiner
 from tarry.ir.node import Node
-from tarry.schedule.indexing import flatten_loops
+from tarry.schedule.indexing import flatten_loops, variables_of
 from tarry.schedule.kernel import (
     Apply,
     Argument,
@@ -29,8 +32,11 @@ from tarry.schedule.kernel import (
     Indexed,
     Load,
     Position,
+    Ranking,
     Read,
     Result,
+    Scan,
+    Scattered,
     Store,
     Table,
     Term,
@@ -83,12 +89,38 @@ class Emitter:
         self, ranges: Sequence[Range], stores: Sequence[Store], table: Table | None = None
     ) -> None:
         """Run `stores` over `ranges`: into their slots, or else into `table`."""
-        values = [store.value for store in stores]
-        for _ in self._loops(ranges, values, []):
+        needed = [
+            term
+            for store in stores
+            for term in (
+                store.value.operands
+                if isinstance(store.value, (Scan, Scattered))
+                else [store.value]
+            )
+        ]
+        for _ in self._loops(ranges, needed, []):
             for store in stores:
                 array = self.arrays[store.slot if table is None else table].of(store.value.dtype)
-                for point in self.addressing.points(store.index):
-                    self.addressing.store(array, store.index, point, self._at(store.value, point))
+                self._store(array, store.index, store.value)
+
+    def _store(self, array: Pointer, index: Size, term: Term) -> None:
+        addressing = self.addressing
+        open_loops = variables_of(index).intersection(addressing.loops)
+        points = list(addressing.points_of(addressing.copied(open_loops)))
+        if isinstance(term, Scan):
+            self._fold(
+                term, points, lambda point, value: addressing.store(array, index, point, value)
+            )
+        elif isinstance(term, Scattered):
+            for point in points:
+                lookups, value = self._lookups(term, point), self._at(term.operands[0], point)
+                if term.combiner is not None:
+                    old = addressing.load(array, term, [point], [lookups])
+                    (value,) = self._combine(term.combiner, old, [value])
+                addressing.store(array, term.index, point, value, lookups)
+        else:
+            for point in points:
+                addressing.store(array, index, point, self._at(term, point))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -134,7 +166,11 @@ class Emitter:
             return self._fold(term, points)
         if isinstance(term, Table):
             store = Store(0, flatten_loops(term.loops), term.operands[0])
-            self.nest(list(map(self.whole, term.loops)), [store], term)
+            ranges = list(map(self.whole, term.loops))
+            self.nest(ranges, [store], term)
+            if isinstance(term, Ranking):
+                count = self.addressing.index(sizes.product(loop.extent for loop in term.loops))
+                sorting.rank(self.code, self.arrays[term].of(store.value.dtype), count)
             return [()]
         if isinstance(term, Indexed):
             return [(value,) for value in self._indexed(term, points)]
@@ -151,8 +187,11 @@ class Emitter:
         assert isinstance(term, Constant)
         return self.code.constant(term.literal.value, term.dtype)
 
+    def _lookups(self, term: Indexed, point: Point) -> Lookups:
+        return {lookup: self._at(index, point) for lookup, index in term.looked_up}
+
     def _indexed(self, term: Indexed, points: list[Point]) -> list[Value]:
-        found = [{name: self._at(index, p) for name, index in term.looked_up} for p in points]
+        found = [self._lookups(term, point) for point in points]
         if isinstance(term, Position):
             return [self.addressing.position(term, *each) for each in zip(points, found)]
         if isinstance(term, Read):
@@ -163,7 +202,12 @@ class Emitter:
             array = self.arrays[term.slot]
         return self.addressing.load(array.of(term.dtype), term, points, found)
 
-    def _fold(self, fold: Fold, points: list[Point]) -> list[Sequence[Value]]:
+    def _fold(
+        self,
+        fold: Fold,
+        points: list[Point],
+        each_step: Callable[[Point, Value], None] | None = None,
+    ) -> list[Sequence[Value]]:
         code, open_loops = self.code, self.addressing.loops
         ranges = [self.whole(loop) for loop in fold.loops if not self.layouts[loop].is_unrolled]
         own = next((each for each in ranges if each.layout.lanes > 1), None)
@@ -191,7 +235,9 @@ class Emitter:
                 if factors:
                     carry[held] = [code.multiply_add(values[0], values[1], carry[held][0])]
                 else:
-                    carry[held] = self._combine(fold, carry[held], values)
+                    carry[held] = self._combine(fold.combiner, carry[held], values)
+                if each_step is not None:
+                    each_step(point, carry[held][0])
         return [
             self._total(fold, [carry[accumulators(number, bank)] for bank in range(len(banks))])
             if own
@@ -203,23 +249,25 @@ class Emitter:
         """Combine banks pairwise, then the lanes of the result, then the scalar tail."""
         tail = banks.pop() if banks[-1][0].lanes == 1 else None
         while len(banks) > 1:
-            banks = [self._combine(fold, *pair) for pair in zip(banks[::2], banks[1::2])]
+            banks = [self._combine(fold.combiner, *pair) for pair in zip(banks[::2], banks[1::2])]
         (total,) = banks
         while half := total[0].lanes // 2:
             low, high = (
                 [self.code.shuffle(each, each, range(start, start + half)) for each in total]
                 for start in (0, half)
             )
-            total = self._combine(fold, low, high)
-        return total if tail is None else self._combine(fold, total, tail)
+            total = self._combine(fold.combiner, low, high)
+        return total if tail is None else self._combine(fold.combiner, total, tail)
 
-    def _combine(self, fold: Fold, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+    def _combine(
+        self, combiner: Combiner, left: Sequence[Value], right: Sequence[Value]
+    ) -> list[Value]:
         def compute(node: Node, operands: list[Value]) -> Value:
             if node.primitive is primitives.CONSTANT:
                 return self.code.constant(node.attributes[0].value, node.dtype)
             return elements.apply(node.primitive, operands, node.dtype)
 
-        combined = fold.combiner.apply(left, right, compute)
+        combined = combiner.apply(left, right, compute)
         return [self.code.splat(new, old.lanes) for new, old in zip(combined, left)]
 
 
@@ -227,6 +275,6 @@ def _factors(fold: Fold) -> tuple[Term, ...]:
     """The two factors of a sum of products, whose accumulator can multiply as it adds."""
     first = fold.operands[0]
     is_product = isinstance(first, Apply) and first.primitive is primitives.MULTIPLY
-    if not is_product or fold.dtype.is_narrow_float:
+    if not is_product or fold.dtype.is_narrow_float or isinstance(fold, Scan):
         return ()
     return first.operands if fold.combiner == combiners.folding(primitives.ADD, fold.dtype) else ()

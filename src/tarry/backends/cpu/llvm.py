@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import struct
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def _literal(value: float, dtype: DType) -> str:
     if dtype is bool_:
         return "true" if value else "false"
     if dtype.is_narrow_float:
-        return str(struct.unpack("h", Literal.of(value, dtype).encoded)[0])
+        return str(int.from_bytes(Literal.of(value, dtype).encoded, sys.byteorder, signed=True))
     if dtype.is_float:
         # LLVM writes every float as the bits of the double that equals it.
         rounded = value if math.isnan(value) else Literal.of(value, dtype).value
@@ -359,6 +360,7 @@ class Function(Builder):
         return Pointer(self, self.assign(f"inttoptr {_typed(address)} to ptr"), dtype)
 
     def local_array(self, count: Operand, dtype: DType) -> Pointer:
+        """Stack memory, which lasts until the function returns."""
         text = f"alloca i{dtype.bits}, {_typed(self.integer(count))}, align 64"
         return Pointer(self, self.assign(text), dtype)
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from tarry.backends.cpu import tiling
+from tarry.backends.cpu import sorting, tiling
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.tiling import Product
-from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, vectorise
+from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, Nest, vectorise
 from tarry.core import sizes
 from tarry.core.sizes import Operation, Size, Symbol, Variable
 from tarry.schedule.indexing import Lookup, typical, variable
-from tarry.schedule.kernel import Argument, Kernel, Load, Loops, Table
+from tarry.schedule.kernel import Argument, Kernel, Load, Loops, Ranking, Table
 from tarry.schedule.memory import aligned
 
 # Instructions in a task: a few microseconds, so that handing it out costs little beside it.
@@ -54,6 +54,11 @@ class Sized(NamedTuple):
     """Rough instructions in all the tasks together."""
     scratch: Size
 
+    @property
+    def header(self) -> tuple[Size, Size, Size]:
+        """What the driver is told of a launch."""
+        return self.tasks, self.work, self.scratch
+
 
 @lru_cache(maxsize=1024)
 def plan_kernel(kernel: Kernel, target: Target) -> Sized:
@@ -64,15 +69,12 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         layouts, blocks, work, scratch = tiling.arrange(kernel, product)
     else:
         nest = vectorise(kernel, target)
-        layouts, shared = nest.layouts, nest.shared
-        trip = nest.work(shared[-1]) if shared else 0
-        blocks = _blocks(shared, layouts, trip)
-        work = trip * sizes.product(
-            sizes.ceil_divide(loop.extent, layouts[loop].lanes) for loop in shared
-        )
+        layouts, work = nest.layouts, nest.work(None)
+        blocks = _blocks(nest)
         for table in kernel.find(Table):
             count = sizes.product(loop.extent for loop in table.loops)
-            offsets.append(offsets[-1] + aligned(count * table.dtype.itemsize))
+            each = sorting.BYTES_EACH if isinstance(table, Ranking) else table.dtype.itemsize
+            offsets.append(offsets[-1] + aligned(count * each))
         scratch = offsets[-1]
 
     tasks = sizes.product(
@@ -102,21 +104,22 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
     return Sized(plan, tuple(abstract.arguments), tasks, work, scratch)
 
 
-def _blocks(
-    loops: list[Variable], layouts: dict[Variable, Layout], trip: Size
-) -> dict[Variable, Size]:
-    """Cut `loops` into tasks of about equal work, from the inside out, given one trip's work."""
+def _blocks(nest: Nest) -> dict[Variable, Size]:
+    """Cut the shared loops into tasks of about equal work, from the inside out."""
+    loops, layouts = nest.shared, nest.layouts
+    if not loops:
+        return {}
     blocks: dict[Variable, Size] = {}
-    is_tiled = any(layouts[loop].copies > 1 and layouts[loop].lanes == 1 for loop in loops[:-1])
-    work = trip
+    work = nest.work(loops[-1])
     for loop in reversed(loops):
-        lanes, step = layouts[loop].lanes, layouts[loop].step
-        steps = sizes.ceil_divide(TASK_WORK, sizes.maximum(work * layouts[loop].copies, 1))
-        block = sizes.maximum(steps, 1) * step
-        if is_tiled and (step > 1):
-            block = TRANSPOSED_BLOCK
-        blocks[loop] = block
-        work = work * sizes.ceil_divide(sizes.minimum(block, loop.extent), lanes)
+        layout, block = layouts[loop], loop.extent
+        if loop not in nest.kernel.ordered:
+            steps = sizes.ceil_divide(TASK_WORK, sizes.maximum(work * layout.copies, 1))
+            block = (
+                TRANSPOSED_BLOCK if loop in nest.squares else sizes.maximum(steps, 1) * layout.step
+            )
+            blocks[loop] = block
+        work = work * sizes.ceil_divide(sizes.minimum(block, loop.extent), layout.lanes)
     return dict(reversed(blocks.items()))
 
 

@@ -54,15 +54,15 @@ class CpuProgram:
         self._is_parallel = any(kernel.sized.tasks != 1 for kernel in kernels)
 
         scratch: Size = 0
-        for size in {kernel.sized.scratch: None for kernel in kernels}:
-            scratch = sizes.maximum(scratch, size)
+        for each, tasks in {(k.sized.scratch, k.sized.tasks): None for k in kernels}:
+            scratch = sizes.maximum(scratch, each * sizes.minimum(tasks, THREADS))
         wanted = [
             *(place.offset for place in memory.places.values()),
-            *(size for k in kernels for size in (k.sized.tasks, k.sized.work, *k.sized.arguments)),
+            *(size for k in kernels for size in (*k.sized.header, *k.sized.arguments)),
         ]
         varying = list({size: None for size in wanted if not isinstance(size, int)})
-        framed = [THREADS, memory.arena, scratch, *varying]
-        allocated = [memory.arena + THREADS * scratch, *memory.results]
+        framed = [THREADS, memory.arena, *varying]
+        allocated = [memory.arena + scratch, *memory.results]
         symbols = frozenset().union(*map(sizes.symbols_of, framed + allocated)) - {THREADS}
         self._symbols = list(symbols)
         evaluate = sizes.evaluator(allocated + framed, [THREADS, *self._symbols])
@@ -136,7 +136,7 @@ def _table(schedule: Schedule, kernels: Sequence[Loaded], slots: Mapping[object,
     table = array("q", [0])
     for launch, (sized, (kernel, *routines), _) in zip(schedule.launches, kernels):
         arguments = [
-            *map(of_size, (sized.tasks, sized.work)),
+            *map(of_size, sized.header),
             *(of_place(schedule.memory.places[launch.arrays[slot]]) for slot in sized.plan.slots),
             *(of_size(0, slots["scalar", launch.scalars[slot]]) for slot in sized.plan.scalars),
             *map(of_size, (*sized.arguments, *routines)),

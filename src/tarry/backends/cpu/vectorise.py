@@ -19,6 +19,7 @@ from tarry.schedule.kernel import (
     Kernel,
     Load,
     Position,
+    Ranking,
     Stage,
     Table,
     Term,
@@ -33,6 +34,8 @@ CHAINS = 8
 SHORT_FOLD = 16
 # Instructions to combine the lanes of one accumulator.
 HORIZONTAL_COST = 8
+# Instructions to sort one element.
+SORTING_COST = 64
 # The longest stride that is read as whole vectors and shuffled.
 LONGEST_SHUFFLED_STRIDE = 4
 
@@ -86,10 +89,10 @@ def _instructions(term: Term) -> int:
 
 
 def _fixed(kernel: Kernel) -> set[Variable]:
-    """Loops that take one point at a time, since a table or a loop's extent depends on them."""
+    """Loops that take one point at a time: ordered, or what a table or an extent depends on."""
     fixed = {loop for table in kernel.find(Table) for loop in table.variables}
     extents = (loop.extent for stage in kernel.find(Stage) for loop in stage.loops)
-    return fixed | variables_of(*extents)
+    return fixed | variables_of(*extents) | kernel.ordered
 
 
 def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
@@ -145,6 +148,8 @@ class Nest:
 
         self.layouts = {loop: Layout(1, typical(loop.extent), True, True) for loop in unrolled}
         self.layouts |= dict.fromkeys(self._depths, Layout())
+        self.squares: tuple[Variable, ...] = ()
+        """The two loops, if any, along which squares are loaded and transposed."""
         self.cost, vectors = self._best_below(None)
         for loop in vectors:
             self._lay_out(loop)
@@ -161,7 +166,7 @@ class Nest:
 
     @property
     def shared(self) -> list[Variable]:
-        """The outer loops that threads may divide: those outside every stage."""
+        """The outer loops that lie outside every stage. Threads divide any that is not ordered."""
         for count, parent in enumerate([None, *self.outer[:-1]]):
             if len(self._children[parent]) > 1:
                 return self.outer[:count]
@@ -191,8 +196,8 @@ class Nest:
             fold = self._folds[loop]
             copies = trips((fold.variables | set(fold.loops)) & self._unrolled)
             cost += copies * max(1, sum(node.primitive.cost for node in fold.combiner.graph.nodes))
-        if loop is self._innermost:
-            for store in self.kernel.stores:
+        for store in self.kernel.stores:
+            if loop is self._home(variables_of(store.index)):
                 stride = 0 if vector is None else sizes.coefficient_of(store.index, vector)
                 copies = trips(self._unrolled.intersection(self.kernel.loops))
                 cost += copies * self._access_cost(stride, is_store=True)
@@ -253,6 +258,7 @@ class Nest:
                 copies = self._copies(loop, CHAINS // chains, lanes)
         elif (across := self._transposed(loop)) is not None:
             self.layouts[across] = layout_of(across, 1, lanes)
+            self.squares = (across, loop)
         self.layouts[loop] = layout_of(loop, lanes, copies)
 
     def _transposed(self, loop: Variable) -> Variable | None:
@@ -268,13 +274,16 @@ class Nest:
                         return across
         return None
 
-    def work(self, loop: Variable) -> Size:
+    def work(self, loop: Variable | None) -> Size:
         """Instructions in one trip of `loop`, at the sizes of the run."""
         vector = self._vector_around(loop)
         work: Size = self._own_cost(loop, vector)
         for child in self._children[loop]:
             extent = typical(child.extent) if variables_of(child.extent) else child.extent
             work += sizes.ceil_divide(extent, self.layouts[child].lanes) * self.work(child)
+        for term in self._terms[loop]:
+            if isinstance(term, Ranking):
+                work += SORTING_COST * sizes.product(each.extent for each in term.loops)
         return work
 
     def _vector_around(self, loop: Variable | None) -> Variable | None:
