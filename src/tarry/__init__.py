@@ -150,6 +150,7 @@ from tarry.frontend.maths import (
 from tarry.frontend.reading import eval, explain, sync
 from tarry.frontend.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from tarry.frontend.tensor import Tensor
+from tarry.transforms.compiled import compile
 
 newaxis = None
 
@@ -196,6 +197,7 @@ __all__ = [
     "can_cast",
     "ceil",
     "clip",
+    "compile",
     "concat",
     "configure",
     "copysign",

@@ -86,6 +86,13 @@ class Guards:
                 return None
         return numbers
 
+    def detached(self) -> Guards:
+        """The guards alone, without whatever else a subclass holds."""
+        copy = Guards()
+        copy.conditions, copy.expected = dict(self.conditions), dict(self.expected)
+        copy.floats, copy.steps = self.floats, self.steps
+        return copy
+
     def solved(self) -> dict[Symbol, Size]:
         """Symbols that the equalities fix, in terms of the others."""
         known: dict[Symbol, Size] = {}

@@ -48,8 +48,12 @@ _DATACLASS = _Container(_open_dataclass, _build_object)
 _OBJECT = _Container(lambda tree: _MAPPING.open(vars(tree)), _build_object)
 
 
-@lru_cache(maxsize=1024)
-def _container(kind: type) -> _Container | None:
+def opts_in(value: Any) -> bool:
+    """Whether `value` is an object, such as a module, whose class declares it a container."""
+    return _container(type(value)) is _OBJECT
+
+
+def _classify(kind: type) -> _Container | None:
     if kind in (tuple, list):
         return _SEQUENCE
     if kind in (dict, OrderedDict):
@@ -59,6 +63,9 @@ def _container(kind: type) -> _Container | None:
     if getattr(kind, "__tarry_tree__", False):
         return _OBJECT
     return _DATACLASS if dataclasses.is_dataclass(kind) else None
+
+
+_container: Callable[[type], _Container | None] = lru_cache(maxsize=1024)(_classify)
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
@@ -83,7 +90,15 @@ def _flatten(
             f"this {kind.__name__} holds itself, or is nested more than {MAX_DEPTH} deep"
         )
     keys, children = container.open(tree)
-    return kind, keys, tuple([_flatten(child, is_leaf, found, depth + 1) for child in children])
+    parts: list[Structure] = []
+    for child in children:
+        # Compiled functions flatten their arguments at every call, so leaves skip the recursion.
+        if _container(type(child)) is None:
+            found.append(child)
+            parts.append(None)
+        else:
+            parts.append(_flatten(child, is_leaf, found, depth + 1))
+    return kind, keys, tuple(parts)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

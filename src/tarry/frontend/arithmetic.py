@@ -174,7 +174,7 @@ def sign(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """
 
     def formula(x: Term) -> Term:
-        rest = (x < 0).choose(x.like(-1), abs(x)) if x.dtype.lowest < 0 else x
+        rest = (x < 0).choose(x.like(-1), x.apply(primitives.ABS)) if x.dtype.lowest < 0 else x
         return (x > 0).choose(x.like(1), rest)
 
     return exact(formula, x, out=out)

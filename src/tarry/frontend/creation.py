@@ -36,8 +36,9 @@ def asarray(
     Foreign memory is copied, since a later write to it could not be seen. A tensor that needs no
     change is returned as it is, unless `copy` is true.
 
-    >>> ty.asarray([[1.0, 2.0]])
-    Tensor([[1., 2.]], dtype=float32, device=cpu, shape=(1, 2))
+    >>> x = ty.asarray([[1.0, 2.0]])
+    >>> x.shape, x.dtype
+    ((1, 2), float32)
     """
     dtype = None if dtype is None else arguments.dtype(dtype)
     if isinstance(obj, Tensor):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -145,7 +145,7 @@ def finfo(type: DType | Tensor, /) -> FloatInfo:
     dtype = _dtype_of(type)
     if not dtype.is_float:
         raise DTypeError(f"finfo takes a float dtype, not {dtype}: for integers use iinfo")
-    info = ml_dtypes.finfo(dtype.numpy)
+    info = cast(Any, ml_dtypes).finfo(dtype.numpy)
     limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
     return FloatInfo._make([dtype.bits, *limits, dtype])
 

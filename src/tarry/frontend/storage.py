@@ -18,7 +18,7 @@ from tarry.ir import build
 from tarry.ir.graph import in_order
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA, PARAMETER, RESHAPE, SLICE
-from tarry.runtime.evaluate import evaluate
+from tarry.runtime.evaluate import evaluate, graph_lock
 
 # A chain this long is evaluated unasked, so that a loop that never reads stays bounded.
 MAX_DEPTH = 2000
@@ -64,6 +64,8 @@ class Recording(Guards):
         self.is_open = True
         self.shadows: dict[Storage, Storage] = {}
         """In the order of their parameters."""
+        self.captured: set[Storage] = set()
+        """The outside storages that the function reached other than through its arguments."""
         self.writes: list[Storage] = []
         self.doubts: list[Doubt] = []
 
@@ -86,12 +88,13 @@ def sizes_in(attribute: Any) -> Iterator[Expression]:
 
 def depends_on_call(node: Node) -> bool:
     """Whether the value needs something that only a call of a compiled function supplies."""
-    return any(
-        each.primitive is PARAMETER
-        or type(each.payload) is HostNumber
-        or next(sizes_in((each.shape, each.attributes)), None) is not None
-        for each in in_order([node])
-    )
+    with graph_lock():
+        return any(
+            each.primitive is PARAMETER
+            or type(each.payload) is HostNumber
+            or next(sizes_in((each.shape, each.attributes)), None) is not None
+            for each in in_order([node])
+        )
 
 
 def resolve(storage: Storage) -> Storage:
@@ -110,6 +113,7 @@ def resolve(storage: Storage) -> Storage:
         storage.recording = None
     if recording is None:
         return storage
+    recording.captured.add(storage)
     shadow = recording.shadows.get(storage) or recording.shadow(storage, storage.node.shape)
     # An argument that is also captured: whoever captured it knows only this shape.
     for size in shadow.node.shape:
@@ -178,18 +182,21 @@ def _copy_element(node: Node, index: Shape) -> Buffer:
 
 def _element_source(node: Node) -> tuple[Node, Shape] | None:
     """The value and the index that `element_of` made `node` from, if it did."""
-    operands = node.operands
-    if node.shape != () or node.primitive is not RESHAPE or not operands:
+    if node.shape != () or node.primitive is not RESHAPE:
         return None
-    whole = operands[0]
-    operands, attributes = whole.operands, whole.attributes
-    if whole.primitive is SLICE and operands and attributes:
-        return operands[0], attributes[0]
+    (whole,) = node.operands
+    if whole.primitive is SLICE:
+        return whole.operands[0], whole.attributes[0]
     return whole, (0,) * len(whole.shape)
 
 
 def settle(storages: Iterable[Storage]) -> None:
     """Give each storage its value. None may depend on a compiled function's inputs."""
+    with graph_lock():
+        _settle(storages)
+
+
+def _settle(storages: Iterable[Storage]) -> None:
     by_device: dict[Device, dict[Node, None]] = {}
     elements = []
     for storage in storages:

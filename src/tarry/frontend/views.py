@@ -119,6 +119,12 @@ def read(node: Node, view: View) -> Node:
 
 def write(node: Node, view: View, value: Node) -> Node:
     """`node`, with `value` where `view` looks. The view must not repeat elements."""
+    for step in view:
+        # An axis that the base lacks can be cut down to nothing, which no slice of the base says.
+        if isinstance(step, Window) and any(
+            axis is None and guards.equal(size, 0) for axis, size in zip(step.axes, step.shape)
+        ):
+            return node
     bases = [node]
     for step in view[:-1]:
         bases.append(read(bases[-1], (step,)))

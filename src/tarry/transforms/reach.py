@@ -1,0 +1,215 @@
+"""Everything outside a function that its Python code could have looked at.
+
+The search follows closures, the globals that the user's code names, containers, and the attributes
+that any of the code found so far names. Of a module it takes every attribute.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tarry.core import tree
+from tarry.core.device import Device
+from tarry.core.dtypes import DType
+from tarry.frontend.symbolic import Symbolic
+from tarry.frontend.tensor import Tensor
+from tarry.transforms.bytecode import mentions
+
+MISSING: Any = type("Missing", (), {})()
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, DType, Device, enum.Enum)
+
+_COLLECTIONS = (list, set, collections.deque, bytearray)
+# Code that names one of these may read any attribute.
+_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
+# Using an instance runs none of these.
+_CONSTRUCTION = frozenset({"__init__", "__new__", "__post_init__", "__init_subclass__", "__del__"})
+
+
+class Slot(NamedTuple):
+    """One place that holds one value: `read(holder, key, MISSING)`."""
+
+    read: Callable[[Any, Any, Any], Any]
+    holder: Any
+    key: Any
+    name: Any
+    """What the code calls it."""
+    value: Any
+
+
+def _package(module_name: object) -> str:
+    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+
+
+class Reach:
+    """The result of one search."""
+
+    def __init__(self, function: Any, objects: Iterable[Any], takes_all: bool = False) -> None:
+        self.slots: list[Slot] = []
+        self.mappings: list[Mapping[Any, Any]] = []
+        """Dicts of which every key and value counts."""
+        self.attributes: list[dict[str, Any]] = []
+        """The attributes of modules, all of which count."""
+        self.collections: list[Any] = []
+        self.counted: list[Mapping[str, Any]] = []
+        """Namespaces in which a new name could hide or supply one that the code reads."""
+        self.arrays: list[NDArray[Any]] = []
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Symbolic] = []
+        self.consulted: set[str] = set()
+        self._names = {"__wrapped__"}
+        self._is_reflective = takes_all
+        self._home = _package(getattr(function, "__module__", None))
+        self._seen: dict[int, Any] = {}
+        self._classes: set[type] = set()
+        self._namespaces: list[tuple[Mapping[str, Any], bool, set[str]]] = []
+        self._pending = [function, *objects]
+        while self._pending:
+            while self._pending:
+                self._visit(self._pending.pop())
+            # New code may name attributes of objects that were met earlier.
+            for namespace in self._namespaces:
+                self._take_named(*namespace)
+
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def _is_users(self, module_name: object) -> bool:
+        package = _package(module_name)
+        if package == "tarry" or package == self._home:
+            return package != "tarry"
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        is_installed = "site-packages" in file or "dist-packages" in file
+        return not is_installed and package not in sys.stdlib_module_names
+
+    def _watch(self, read: Callable[..., Any], holder: Any, key: Any, name: Any) -> None:
+        value = read(holder, key, MISSING)
+        self.slots.append(Slot(read, holder, key, name, value))
+        self._pending.append(value)
+
+    def _take_named(self, namespace: Mapping[str, Any], is_users: bool, taken: set[str]) -> None:
+        read = MappingProxyType.get if isinstance(namespace, MappingProxyType) else dict.get
+        takes_all = is_users and self._is_reflective
+        for name in namespace.keys() - taken:
+            if name in self._names or (takes_all and not str(name).startswith("__")):
+                taken.add(name)
+                self._watch(read, namespace, name, name)
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, Symbolic) and value.is_live:
+            self.numbers.append(value)
+        if value is MISSING or isinstance(value, ATOMS) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, np.ndarray):
+            self.arrays.append(value)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, ModuleType):
+            if self._is_users(value.__name__):
+                self._namespaces.append((vars(value), False, set()))
+        elif isinstance(value, type):
+            self._visit_class(value)
+            if self._is_users(value.__module__):
+                self._pending += [getattr(value, name, None) for name in _CONSTRUCTION]
+        elif isinstance(value, (MethodType, BuiltinMethodType)):
+            self._pending += [value.__self__, getattr(value, "__func__", None)]
+        elif isinstance(value, (staticmethod, classmethod)):
+            self._pending.append(value.__func__)
+        elif isinstance(value, property):
+            self._pending.append(value.fget)
+        elif isinstance(value, functools.cached_property):
+            self._pending.append(value.func)
+        elif isinstance(value, (functools.partial, functools.partialmethod)):
+            self._pending += [value.func, value.args, value.keywords]
+        else:
+            self._visit_object(value)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        module = function.__globals__.get("__name__")
+        is_users, is_ours = self._is_users(module), _package(module) == "tarry"
+        self._namespaces.append((vars(function), False, set()))
+        if is_users or is_ours:
+            mentioned = mentions(function.__code__)
+            self._names |= mentioned.names
+        if is_ours:
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            self._watch(read_cell, cell, None, name)
+        if is_users:
+            self.consulted |= mentioned.consulted
+            self._is_reflective |= not _REFLECTION.isdisjoint(mentioned.names)
+            self._pending += [function.__defaults__, function.__kwdefaults__]
+            for name in mentioned.globals:
+                self._watch(dict.get, function.__globals__, name, name)
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            is_users = self._is_users(base.__module__)
+            if base in self._classes or not (is_users or getattr(base, "__tarry_tree__", False)):
+                continue
+            self._classes.add(base)
+            namespace = vars(base)
+            self._namespaces.append((namespace, is_users, set(_CONSTRUCTION)))
+            self.counted.append(namespace)
+            # Syntax calls these without naming them.
+            self._names |= {
+                name
+                for name, member in namespace.items()
+                if name.startswith("__") and callable(member) and name not in _CONSTRUCTION
+            }
+
+    def _visit_object(self, value: Any) -> None:
+        kind = type(value)
+        if isinstance(value, (dict, MappingProxyType)):
+            self.mappings.append(value)
+            self._pending += value.values()
+        elif isinstance(value, _COLLECTIONS):
+            self.collections.append(value)
+            self._pending += value
+        elif isinstance(value, (tuple, frozenset)):
+            self._pending += value
+        self._visit_class(kind)
+        is_users = self._is_users(kind.__module__)
+        namespace = getattr(value, "__dict__", None)
+        if tree.opts_in(value):
+            self.attributes.append(vars(value))
+            self._pending += vars(value).values()
+        elif isinstance(namespace, dict):
+            is_record = kind.__name__.endswith("Namespace")
+            self._namespaces.append((namespace, is_users or is_record, set()))
+            if is_users or is_record:
+                self.counted.append(namespace)
+            elif isinstance(value, (collections.UserDict, collections.UserList)):
+                self._watch(dict.get, namespace, "data", "data")
+        if is_users:
+            for base in kind.__mro__[:-1]:
+                for name, member in vars(base).items():
+                    if isinstance(member, MemberDescriptorType):
+                        self._watch(getattr, value, name, name)
+
+
+def read_cell(cell: CellType, _: None, default: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default
