@@ -44,6 +44,8 @@ def stated_error(name, dtype):
 
 
 def _erf(x):
+    if x == 0:
+        return x  # mpmath's zero has no sign.
     if not np.isfinite(x):
         return np.sign(x)
     with mpmath.workprec(80):
@@ -127,12 +129,12 @@ def _error_against_float64(name):
 
 
 def exhaustive_error(name, target):
-    """The greatest error in size over every float32 from 2^-12 to 2^19, of either sign.
+    """The greatest error in size over every float32 from 2^-26 to 2^19, of either sign.
 
     The oracle is the float64 routine, which is quick enough and is itself checked by sampling.
     """
     block = np.arange(1 << 17, dtype=np.uint32)
-    magnitudes = range((127 - 12) << 23, (127 + 19) << 23, len(block))
+    magnitudes = range((127 - 26) << 23, (127 + 19) << 23, len(block))
     function = _error_against_float64(name)
     return max(
         float(run(function, (block + (sign + start)).view(np.float32), target=target).max())

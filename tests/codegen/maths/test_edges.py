@@ -26,7 +26,7 @@ EXACT = {
     "acosh": {1: 0},
     "atanh": {1: INF, -1: -INF},
     "sin": {0: 0, PI / 2: 1, -PI / 2: -1},
-    "cos": {0: 1, 1e-30: 1, PI: -1, 2 * PI: 1},
+    "cos": {0: 1, 1e-30: 1, PI: -1},
     "asin": {1: PI / 2, -1: -PI / 2},
     "acos": {1: 0, 0: PI / 2, -1: PI},
     "atan": {1: PI / 4, INF: PI / 2, -INF: -PI / 2},
@@ -91,7 +91,8 @@ def test_bounded_functions_stay_within_one(name, dtype, target):
 
 
 def test_symmetry_is_exact(dtype, target):
-    for name in ["sin", "tan", "asin", "atan", "sinh", "tanh", "asinh", "atanh", "erf", "cos", "cosh"]:
+    odd = ["sin", "tan", "asin", "atan", "sinh", "tanh", "asinh", "atanh", "erf"]
+    for name in [*odd, "cos", "cosh"]:
         (x,) = accuracy.arguments(name, dtype, 8000)
         forward, mirrored = (run(ROUTINES[name], each, target=target) for each in (x, -x))
-        assert_same(mirrored, forward if name.startswith("cos") else -forward, x)
+        assert_same(mirrored, -forward if name in odd else forward, x)

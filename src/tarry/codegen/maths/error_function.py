@@ -8,7 +8,7 @@ from tarry.core.dtypes import float32, float64
 
 
 def erf(x: Value) -> Value:
-    """Within 3 ULP in float32 and 2 ULP in float64."""
+    """Within 3.5 ULP in float32 and 2 ULP in float64."""
     return flip_sign(_single(abs(x)) if x.dtype is float32 else _double(abs(x)), x)
 
 

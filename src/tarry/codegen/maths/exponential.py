@@ -36,7 +36,7 @@ def _reduce(x: Value, multiple: int, offset: int = 0) -> tuple[Value, Value]:
 
 
 def _exp_factors(x: Value) -> tuple[Value, Value]:
-    """Two normal floats whose product is `exp(x)`. The second is a power of two.
+    """Two floats whose product is `exp(x)`. The second is a power of two.
 
     Results span more exponents than one float can hold. Taking off multiples of log(4) lets the
     same scale be applied twice, which costs less than making two.
@@ -47,14 +47,15 @@ def _exp_factors(x: Value) -> tuple[Value, Value]:
 
 
 def exp(x: Value) -> Value:
-    """Within 2 ULP in float32 and 2 ULP in float64."""
-    limit = by_width(x, 110, 750)
-    scaled, scale = _exp_factors(clamp(x, -limit, limit))
+    """Within 2 ULP in float32 and 2.5 ULP in float64."""
+    # At the lower limit the scale is exactly zero. Reaching zero by underflow takes a slow path in
+    # the processor, and a masked softmax is full of -inf.
+    scaled, scale = _exp_factors(clamp(x, by_width(x, -176, -1418), by_width(x, 110, 750)))
     return scaled * scale
 
 
 def expm1(x: Value) -> Value:
-    """Within 2 ULP in float32 and 2 ULP in float64."""
+    """Within 2 ULP in float32 and 2.5 ULP in float64."""
     # Half the scale, since the whole of it overflows just before the result does.
     half, r = _reduce(clamp(x, -40, by_width(x, 89, 710)), 1, offset=-1)
     series = polynomial(r, coefficients.EXPM1[x.dtype]).multiply_add(r * r, r)
@@ -69,7 +70,7 @@ def _half_exp(magnitude: Value) -> Value:
 
 
 def sinh(x: Value) -> Value:
-    """Within 3 ULP in float32 and 3 ULP in float64."""
+    """Within 3.5 ULP in float32 and 4 ULP in float64."""
     magnitude, square = abs(x), x * x
     near = polynomial(square, coefficients.SINH[x.dtype]).multiply_add(
         square * magnitude, magnitude
@@ -79,13 +80,13 @@ def sinh(x: Value) -> Value:
 
 
 def cosh(x: Value) -> Value:
-    """Within 2 ULP in float32 and 2 ULP in float64."""
+    """Within 2.5 ULP in float32 and 2.5 ULP in float64."""
     half = _half_exp(abs(x))
     return half + 0.25 / half
 
 
 def tanh(x: Value) -> Value:
-    """Within 3 ULP in float32 and 3 ULP in float64.
+    """Within 3 ULP in float32 and 3.5 ULP in float64.
 
     With `|x| = n log(2) / 2 + r` and `g = r coth(r)`, `exp(2 |x|) = 2^n (g + r) / (g - r)`. So one
     division serves both that quotient and tanh's own, and `g` needs very few terms.

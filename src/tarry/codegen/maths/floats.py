@@ -86,7 +86,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     runs as two chains, for the price of a square. The constant term still comes last, where the
     rounding of the chains hardly shows.
     """
-    if len(coefficients) < 7:
+    if len(coefficients) < 10:
         return _horner(x, coefficients)
     square = x * x
     odd, even = _horner(square, coefficients[1::2]), _horner(square, coefficients[2::2])

@@ -71,7 +71,7 @@ def log_of_normal(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """Within 2 ULP in float32 and 2 ULP in float64."""
+    """Within 1.5 ULP in float32 and 2 ULP in float64."""
     exponent, mantissa = decompose(x)
     return with_edges(x, exponent.multiply_add(LN2, _log_near_one(mantissa)))
 
@@ -83,7 +83,7 @@ def log2(x: Value) -> Value:
 
 
 def log10(x: Value) -> Value:
-    """Within 3 ULP in float32 and 3 ULP in float64. Exact at powers of ten."""
+    """Within 2.5 ULP in float32 and 2.5 ULP in float64. Exact at powers of ten."""
     exponent, mantissa = decompose(x)
     high, low = _LOG10_2_PARTS[x.dtype]
     rest = _log_near_one(mantissa).multiply_add(math.log10(math.e), exponent * low)
@@ -101,12 +101,12 @@ def _log1p(x: Value, doubled: Value | None = None) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """Within 2 ULP in float32 and 2 ULP in float64."""
+    """Within 1.5 ULP in float32 and 2 ULP in float64."""
     return copysign(_log1p(x), x)
 
 
 def asinh(x: Value) -> Value:
-    """Within 3 ULP in float32 and 3 ULP in float64."""
+    """Within 2.5 ULP in float32 and 3 ULP in float64."""
     magnitude, square = abs(x), x * x
     is_huge = magnitude > _HUGE
     excess = magnitude + square / (1 + sqrt(x.multiply_add(x, 1)))

@@ -27,7 +27,7 @@ _TWO_THIRDS_LOW = 2.0**-53 / 3
 
 
 def power(x: Value, y: Value) -> Value:
-    """Within 1 ULP in float32 and 2 ULP in float64. A result that a float can hold is exact."""
+    """Within 1 ULP in float32 and 1 ULP in float64. A result that a float can hold is exact."""
     base = abs(x)
     magnitude = _single(base, y) if x.dtype is float32 else _double(base, y)
     # These are 1 even when the other operand is infinite or NaN.

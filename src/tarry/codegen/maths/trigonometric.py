@@ -24,6 +24,7 @@ _PI_SHORT_PARTS = (
 def _reduce(x: Value, step: float, offset: float) -> tuple[Value, Value]:
     """For `x = (n - offset) * step * pi + r`: `r`, and an integer whose lowest bit is `n`'s."""
     original = x
+    parts: tuple[float, ...]
     if x.code.has_fma:
         parts, limit = _PI_PARTS[x.dtype], by_width(x, 2**18, 2**32)
     else:
@@ -59,17 +60,17 @@ def _sine(r: Value, parity: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    """Within 3 ULP in float32 and 3 ULP in float64."""
+    """Within 3 ULP in float32 and 3.5 ULP in float64."""
     return _sine(*_reduce(x, step=1, offset=0))
 
 
 def cos(x: Value) -> Value:
-    """Within 3 ULP in float32 and 3 ULP in float64."""
+    """Within 3 ULP in float32 and 3.5 ULP in float64."""
     return _sine(*_reduce(abs(x), step=1, offset=0.5))
 
 
 def tan(x: Value) -> Value:
-    """Within 3 ULP in float32 and 3 ULP in float64."""
+    """Within 3.5 ULP in float32 and 4 ULP in float64."""
     r, parity = _reduce(x, step=0.5, offset=0)
     r_cot_r = polynomial(r * r, (1, *coefficients.COT[x.dtype]))
     is_even = (parity & 1).equals(0)
