@@ -83,6 +83,11 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         else sizes.minimum(loop.extent, 1)
         for loop in kernel.loops
     )
+    # Either no loop has a tail or every one does, so that sizes make two versions and no more.
+    if not all(layout.is_exact or layout.step == 1 for layout in layouts.values()):
+        layouts = {
+            loop: layout._replace(is_exact=layout.is_unrolled) for loop, layout in layouts.items()
+        }
     abstract = _Abstraction(layouts)
     general = kernel.reindexed(abstract.size, abstract.loops)
     plan = Plan(

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+import tarry as ty
+from tests.support.counting import arrays, checked
+
+SHAPES = [(5, 7, 13), (11, 257, 17), (263, 33, 275), (64, 600, 5), (1, 300, 45), (3, 300, 45)]
+
+
+def whole_numbers(*shapes, dtype):
+    rng = np.random.default_rng(0)
+    return [rng.integers(-4, 5, shape).astype(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("flip_left", [False, True])
+@pytest.mark.parametrize("flip_right", [False, True])
+def test_every_transposition_at_edge_sizes(flip_left, flip_right):
+    for rows, depth, columns in SHAPES:
+        shapes = (rows, depth)[:: 1 - 2 * flip_left], (depth, columns)[:: 1 - 2 * flip_right]
+        checked(
+            lambda xp, a, b: (a.T if flip_left else a) @ (b.T if flip_right else b),
+            *whole_numbers(*shapes, dtype=np.float32),
+            rtol=0,
+        )
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, np.int8, np.int32, np.int64])
+def test_other_dtypes(dtype):
+    checked(lambda xp, a, b: a @ b, *whole_numbers((37, 300), (300, 41), dtype=dtype), rtol=0)
+
+
+def test_on_every_target(each_target):
+    checked(
+        lambda xp, a, b: a @ b.T, *whole_numbers((37, 300), (71, 300), dtype=np.float32), rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(3, 2, 9, 20), (20, 31)], [(3, 1, 9, 20), (2, 20, 31)], [(9, 20), (3, 20, 31)]]
+)
+def test_batches_broadcast(shapes):
+    checked(lambda xp, a, b: a @ b, *arrays(*shapes))
+
+
+def test_a_result_stored_in_another_order():
+    def heads(xp, x, w):
+        return xp.permute_dims(xp.reshape(x @ w, (2, 21, 3, 16)), (0, 2, 3, 1)).copy()
+
+    assert checked(heads, *arrays((2, 21, 40), (40, 48))).kernels_run == 1
+
+
+def test_infinities_and_nans_stay_in_their_own_rows_and_columns():
+    a, b = arrays((13, 20), (20, 19))
+    a[12, 3], b[5, 18] = np.inf, np.nan
+    product = (ty.asarray(a) @ ty.asarray(b)).numpy()
+    expected = (a[:, :, None] * b).sum(axis=1)
+    assert np.array_equal(np.isnan(product), np.isnan(expected))
+    assert np.array_equal(np.isinf(product), np.isinf(expected))
