@@ -1,9 +1,12 @@
 """Random programs against NumPy, line by line. A failure prints a small program to run."""
 
+import numpy as np
 import pytest
 
-from tests.support.differential import compare_threads, compiled
-from tests.support.random_programs import check, generate
+from tarry.backends.reference import elements
+from tarry.ir import primitives
+from tests.support.differential import Input, compare_threads, compiled
+from tests.support.random_programs import Program, check, generate
 
 
 def cases(quick, slow):
@@ -46,3 +49,12 @@ def test_compiled_for_many_sizes_on_the_cpu(scale, seed):
 @pytest.mark.parametrize(("scale", "seed"), cases({"large": 4}, slow=40))
 def test_equal_bits_at_any_number_of_threads(scale, seed):
     check(generate(seed, scale, rough=True), compare_threads, device="cpu")
+
+
+def test_a_wrong_result_is_caught_and_shrunk_to_a_program_that_shows_it(monkeypatch):
+    monkeypatch.setitem(elements._EXACT, primitives.NEGATE, np.positive)
+    lines = ("v0 = x0 + 1", "v1 = x0 * 2", "v2 = -v0", "log.see(v1)")
+    with pytest.raises(AssertionError, match=r"v0 = x0 \+ 1\n +v2 = -v0\n +return") as caught:
+        check(Program(lines, ([Input((5,), "int32", 0)],)), device="reference")
+    with pytest.raises(AssertionError, match="result 1 of call 0"):
+        exec(str(caught.value).partition("\n")[2], {})

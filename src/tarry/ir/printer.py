@@ -10,9 +10,12 @@ _ATTRIBUTE_NAMES = {
     primitives.IOTA: ("axis",),
     primitives.TRANSPOSE: ("order",),
     primitives.SLICE: ("starts", "steps"),
+    primitives.SLIDE: ("axis",),
     primitives.GATHER: ("axes",),
     primitives.CONCAT: ("axis",),
     primitives.UPDATE_SLICE: ("starts", "steps"),
+    primitives.SCATTER: ("axes", "combiner"),
+    primitives.SCAN: ("axis", "combiner"),
     primitives.REDUCE: ("axes", "combiner", "result"),
     primitives.CHECK_INDEX: ("extent", "axis"),
 }

@@ -13,6 +13,7 @@ from tarry.core.buffer import Buffer
 from tarry.core.dtypes import bool_, int64
 from tarry.core.sizes import Shape, Size
 from tarry.ir import primitives
+from tarry.ir.combiners import Combiner
 from tarry.ir.graph import Graph
 from tarry.ir.literal import Literal
 from tarry.ir.node import Node
@@ -103,6 +104,12 @@ def _require_region(node: Node, whole: Shape, part: Shape) -> None:
                 _require(not _below(end, 0) and not _below(extent - 1, end), "it is out of bounds")
 
 
+def _require_accumulators(combiner: Combiner, operands: Sequence[Node]) -> None:
+    dtypes = [operand.dtype for operand in operands]
+    for accumulators in (combiner.identities, combiner.graph.outputs):
+        _require([each.dtype for each in accumulators] == dtypes, "its combiner has other dtypes")
+
+
 def _data(node: Node) -> None:
     _require(isinstance(node.payload, Buffer), "it has no buffer")
     expected = sizes.product(node.shape) * node.dtype.itemsize
@@ -186,17 +193,40 @@ def _slice(node: Node) -> None:
     _require_region(node, x.shape, node.shape)
 
 
-def _gather(node: Node) -> None:
-    (table, *indices), (axes,) = node.operands, node.attributes
-    _require_dtype(node, table)
+def _slide(node: Node) -> None:
+    (x,), (axis,) = node.operands, node.attributes
+    _require_dtype(node, x)
+    _require_axes([axis], len(x.shape))
+    _require(len(node.shape) == len(x.shape) + 1, "it does not add one axis")
+    covered = node.shape[axis] + node.shape[-1] - 1
+    _require_shape(x.shape, (*node.shape[:axis], covered, *node.shape[axis + 1 : -1]))
+
+
+def _require_lookup(table: Node, indices: Sequence[Node], axes: Sequence[int], part: Node) -> None:
+    _require_dtype(part, table)
     _require(len(indices) == len(axes) > 0, "it needs one operand of indices for each axis")
     _require_axes(axes, len(table.shape))
     for index in indices:
         _require(index.dtype is int64, "its indices are not int64")
         _require_shape(index.shape, indices[0].shape)
-    _require_shape(node.shape, indices[0].shape + _without(table.shape, axes))
+    _require_shape(part.shape, indices[0].shape + _without(table.shape, axes))
     if any(table.shape[axis] == 0 for axis in axes):
-        _require(not _below(0, sizes.product(node.shape)), "it reads along an empty axis")
+        _require(not _below(0, sizes.product(part.shape)), "it indexes an empty axis")
+
+
+def _gather(node: Node) -> None:
+    (table, *indices), (axes,) = node.operands, node.attributes
+    _require_lookup(table, indices, axes, node)
+
+
+def _scatter(node: Node) -> None:
+    _require(len(node.operands) > 2, "it has the wrong number of operands")
+    (base, values, *indices), (axes, combiner) = node.operands, node.attributes
+    _require_dtype(node, base)
+    _require_shape(base.shape, node.shape)
+    _require_lookup(base, indices, axes, values)
+    if combiner is not None:
+        _require_accumulators(combiner, [base])
 
 
 def _concat(node: Node) -> None:
@@ -225,10 +255,8 @@ def _reduce(node: Node) -> None:
     for operand in node.operands:
         _require_shape(operand.shape, shape)
     _require_shape(node.shape, _without(shape, axes))
-    dtypes = [operand.dtype for operand in node.operands]
-    for accumulators in (combiner.identities, combiner.graph.outputs):
-        _require([each.dtype for each in accumulators] == dtypes, "its combiner has other dtypes")
-    _require(0 <= result < len(dtypes), "it has no such result")
+    _require_accumulators(combiner, node.operands)
+    _require(0 <= result < len(node.operands), "it has no such result")
     _require_dtype(node, node.operands[result])
 
 
@@ -239,6 +267,19 @@ def _dot(node: Node) -> None:
     _require(len(left.shape) == len(right.shape) >= 2, "the ranks differ or are below 2")
     _require_shape(right.shape[:-1], (*left.shape[:-2], left.shape[-1]))
     _require_shape(node.shape, (*left.shape[:-1], right.shape[-1]))
+
+
+def _scan(node: Node) -> None:
+    axis, combiner = node.attributes
+    _elementwise(node)
+    _require_axes([axis], len(node.shape))
+    _require_accumulators(combiner, node.operands)
+
+
+def _argsort(node: Node) -> None:
+    _require_shape(node.operands[0].shape, node.shape)
+    _require(len(node.shape) > 0, "it has no axis")
+    _require(node.dtype is int64, "it is not int64")
 
 
 def _check_index(node: Node) -> None:
@@ -267,10 +308,14 @@ RULES: dict[Primitive, Callable[[Node], None]] = {
     primitives.TRANSPOSE: _transpose,
     primitives.BROADCAST: _broadcast,
     primitives.SLICE: _slice,
+    primitives.SLIDE: _slide,
     primitives.GATHER: _gather,
     primitives.CONCAT: _concat,
     primitives.UPDATE_SLICE: _update_slice,
+    primitives.SCATTER: _scatter,
     primitives.REDUCE: _reduce,
     primitives.DOT: _dot,
+    primitives.SCAN: _scan,
+    primitives.ARGSORT: _argsort,
     primitives.CHECK_INDEX: _check_index,
 }

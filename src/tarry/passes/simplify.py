@@ -146,6 +146,10 @@ def _update_slice(node: Node) -> Node:
     return node if region == node.attributes else build.update_slice(base, value, *region)
 
 
+def _scatter(node: Node) -> Node:
+    return node.operands[0] if 0 in node.operands[1].shape else node
+
+
 def _concat(node: Node) -> Node:
     (axis,) = node.attributes
     parts = [part for part in node.operands if part.shape[axis] != 0]
@@ -171,6 +175,7 @@ _RULES: dict[Primitive, Callable[[Node], Node]] = {
     primitives.TRANSPOSE: _transpose,
     primitives.SLICE: _slice,
     primitives.UPDATE_SLICE: _update_slice,
+    primitives.SCATTER: _scatter,
     primitives.CONCAT: _concat,
     primitives.REDUCE: _reduce,
     primitives.DOT: _dot,

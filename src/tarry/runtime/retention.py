@@ -18,7 +18,7 @@ PRODUCT_GROWTH = 16
 # A longer chain is an accumulator, whose history would grow for ever if it were never stored.
 PRODUCT_STEPS = 16
 
-_REARRANGEMENTS = (primitives.RESHAPE, primitives.TRANSPOSE, primitives.BROADCAST)
+_REARRANGEMENTS = (primitives.RESHAPE, primitives.TRANSPOSE, primitives.BROADCAST, primitives.SLIDE)
 
 
 def worth_keeping(nodes: Sequence[Node], roots: Set[Node], held: Set[Node]) -> set[Node]:
@@ -69,7 +69,7 @@ def _bytes(node: Node) -> int:
 
 
 def _cost(node: Node) -> int:
-    if node.primitive.family in (Family.REDUCTION, Family.ASSEMBLY):
+    if node.primitive.family in (Family.REDUCTION, Family.ASSEMBLY, Family.SWEEP):
         return COSTLY + 1
     return node.primitive.cost
 

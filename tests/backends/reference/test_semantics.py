@@ -171,6 +171,37 @@ def test_any_combiner():
     assert found.tolist() == (x.sum(axis=(0, 2)) % 7).tolist()
 
 
+def test_slide_and_argsort():
+    x = data([[1, 2], [3, 4], [5, 6]])
+    assert value(build.slide(x, 0, 2)).tolist() == [[[1, 3], [2, 4]], [[3, 5], [4, 6]]]
+    assert value(build.argsort(data([2, 1, 2, 1], dtypes.uint8))).tolist() == [1, 3, 0, 2]
+
+
+def test_scatter_clamps_and_goes_in_order():
+    base, values = data([[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]), data([[1e30, 2], [-1e30, 3], [5, 4]])
+    operands = (base, values, [data([2, 7, 2])], (1,))
+    assert value(build.scatter(*operands)).tolist() == [[0, 0, 5], [1, 1, 4]]
+    for name, expected in (("add", [5, 10]), ("maximum", [1e30, 4])):
+        combiner = combiners.folding(primitives.BY_NAME[name], float64)
+        assert value(build.scatter(*operands, combiner))[:, 2].tolist() == expected
+    nothing = build.scatter(data([1]), data([], int64), [data([], int64)], (0,))
+    assert value(nothing).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "numbers", "expected"),
+    [
+        ("add", float32, [2.0**24, 1.0, 1.0], [2.0**24] * 3),
+        ("add", bfloat16, [256.0, 1.0, 1.0], [256.0] * 3),
+        ("multiply", int8, [4, 32, 2], [4.0, -128.0, 0.0]),
+        ("maximum", float32, [1.0, nan, 2.0], [1.0, nan, nan]),
+    ],
+)
+def test_scan_goes_in_order(name, dtype, numbers, expected):
+    combiner = combiners.folding(primitives.BY_NAME[name], dtype)
+    assert floats(build.scan(data([numbers], dtype), 1, combiner)) == repr([expected])
+
+
 def test_empty_contraction():
     assert value(build.dot(data(np.ones((1, 0))), data(np.ones((0, 2))))).tolist() == [[0.0, 0.0]]
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from tarry.backends.reference import elements
+from tarry.backends.reference import elements, folds
 from tarry.backends.reference.elements import Array
 from tarry.core import sizes
 from tarry.core.buffer import Buffer
@@ -16,7 +17,6 @@ from tarry.core.errors import EvaluationError
 from tarry.core.sizes import Shape, Symbol
 from tarry.ir import primitives
 from tarry.ir.graph import Graph
-from tarry.ir.literal import Literal
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family, Primitive
 
@@ -83,10 +83,6 @@ class _Call:
         return result
 
 
-def _element(literal: Literal) -> Array:
-    return np.frombuffer(literal.encoded, literal.dtype.numpy).reshape(())
-
-
 def _region(call: _Call, node: Node, shape: Shape) -> tuple[slice, ...]:
     starts, steps = node.attributes
     region = []
@@ -109,12 +105,15 @@ def _scalar(call: _Call, node: Node) -> Array:
 
 
 def _iota(call: _Call, node: Node) -> Array:
-    positions = np.indices(call.concrete(node.shape), np.int64, sparse=True)
-    return np.array(positions[int(node.attributes[0])])
+    shape, (axis,) = call.concrete(node.shape), node.attributes
+    return np.arange(shape[axis], dtype=np.int64).reshape(-1, *(1 for _ in shape[axis + 1 :]))
 
 
-def _gather(call: _Call, node: Node, table: Array, *indices: Array) -> Array:
-    (axes,) = node.attributes
+def _slide(call: _Call, node: Node, x: Array) -> Array:
+    return sliding_window_view(x, call.concrete(node.shape)[-1], node.attributes[0])
+
+
+def _look_up(table: Array, axes: tuple[int, ...], indices: Sequence[Array]) -> Array:
     clamped = [np.clip(index, 0, table.shape[axis] - 1) for index, axis in zip(indices, axes)]
     return np.asarray(np.moveaxis(table, axes, range(len(axes)))[tuple(clamped)])
 
@@ -126,40 +125,31 @@ def _update_slice(call: _Call, node: Node, base: Array, value: Array) -> Array:
     return result
 
 
+def _scatter(call: _Call, node: Node, base: Array, values: Array, *indices: Array) -> Array:
+    axes, combiner = node.attributes
+    # The flat position in `base` of each value is what a gather of those positions finds.
+    positions = np.arange(base.size).reshape(base.shape)
+    places = _look_up(positions, axes, indices) if values.size else np.empty(0, np.int64)
+    return folds.scatter(base.flatten(), places.ravel(), values.ravel(), combiner).reshape(
+        base.shape
+    )
+
+
 def _reduce(call: _Call, node: Node, *operands: Array) -> Array:
     axes, combiner, result = node.attributes
-    shape = call.concrete(node.shape)
-    length = math.prod(operands[0].shape[axis] for axis in axes)
+    shape = (math.prod(operands[0].shape[axis] for axis in axes), *call.concrete(node.shape))
+    columns = [np.moveaxis(each, axes, range(len(axes))).reshape(shape) for each in operands]
+    return folds.reduce(columns, combiner)[int(result)]
 
-    def compute(step: Node, values: list[Array]) -> Array:
-        if step.operands:
-            return elements.apply(step, np.broadcast_arrays(*values))
-        return call.compute(step, [])
 
-    # The identity leads each column, so that an empty one needs no case of its own.
-    columns = [
-        np.concatenate(
-            [
-                np.broadcast_to(_element(identity), (1, *shape)),
-                np.moveaxis(operand, axes, range(len(axes))).reshape(length, *shape),
-            ]
-        )
-        for identity, operand in zip(combiner.identities, operands)
-    ]
-    # Folding neighbours in pairs keeps the rounding error logarithmic in the length.
-    while (pairs := len(columns[0]) // 2) > 0:
-        left = [column[0 : 2 * pairs : 2] for column in columns]
-        right = [column[1 : 2 * pairs : 2] for column in columns]
-        columns = [
-            np.concatenate([np.broadcast_to(folded, (pairs, *shape)), column[2 * pairs :]])
-            for folded, column in zip(combiner.apply(left, right, compute), columns)
-        ]
-    return np.asarray(columns[result][0])
+def _scan(call: _Call, node: Node, x: Array) -> Array:
+    axis, combiner = node.attributes
+    return np.moveaxis(folds.scan(np.moveaxis(x, axis, 0), combiner), 0, axis)
 
 
 RULES: dict[Primitive, Callable[..., Array]] = {
     primitives.PARAMETER: _parameter,
-    primitives.CONSTANT: lambda call, node: _element(node.attributes[0]),
+    primitives.CONSTANT: lambda call, node: elements.of_literal(node.attributes[0]),
     primitives.SCALAR: _scalar,
     primitives.SIZE: lambda call, node: np.asarray(call.concrete(node.attributes)[0], np.int64),
     primitives.IOTA: _iota,
@@ -167,9 +157,13 @@ RULES: dict[Primitive, Callable[..., Array]] = {
     primitives.TRANSPOSE: lambda call, node, x: x.transpose(node.attributes[0]),
     primitives.BROADCAST: lambda call, node, x: np.broadcast_to(x, call.concrete(node.shape)),
     primitives.SLICE: lambda call, node, x: x[_region(call, node, node.shape)],
-    primitives.GATHER: _gather,
+    primitives.SLIDE: _slide,
+    primitives.GATHER: lambda call, node, x, *indices: _look_up(x, node.attributes[0], indices),
     primitives.CONCAT: lambda call, node, *parts: np.concatenate(parts, node.attributes[0]),
     primitives.UPDATE_SLICE: _update_slice,
+    primitives.SCATTER: _scatter,
     primitives.REDUCE: _reduce,
     primitives.DOT: lambda call, node, left, right: np.matmul(left, right),
+    primitives.SCAN: _scan,
+    primitives.ARGSORT: lambda call, node, keys: keys.argsort(kind="stable").astype(np.int64),
 }

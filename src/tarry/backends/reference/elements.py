@@ -11,10 +11,15 @@ from numpy.typing import NDArray
 
 from tarry.core.dtypes import DType, bfloat16, bool_, float32
 from tarry.ir import primitives
+from tarry.ir.literal import Literal
 from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
 
 Array: TypeAlias = NDArray[Any]
+
+
+def of_literal(literal: Literal) -> Array:
+    return np.frombuffer(literal.encoded, literal.dtype.numpy).reshape(())
 
 
 def apply(node: Node, operands: Sequence[Array]) -> Array:
