@@ -1,0 +1,5 @@
+"""The `tarry` command."""
+
+from tarry.cli.program import main
+
+__all__ = ["main"]

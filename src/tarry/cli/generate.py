@@ -1,0 +1,106 @@
+"""`tarry generate`: stream a language model's reply to a prompt."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import time
+from collections.abc import Iterator
+
+import tarry as ty
+from tarry.cli.terminal import count, note, progress, write
+from tarry.models.chat import ChatTemplate
+from tarry.models.checkpoint import weight_files
+from tarry.models.decoder import Decoder
+from tarry.models.files import locate
+from tarry.models.loading import build, load_weights
+from tarry.models.tokenizer import Tokenizer
+
+SUMMARY = "stream a language model's reply to a prompt"
+DEFAULT_MAX_TOKENS = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("prompt", metavar="PROMPT", help="what to answer or to continue")
+    parser.add_argument(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help=f"stop after N tokens (default: {DEFAULT_MAX_TOKENS}, or what the context has left)",
+    )
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="T",
+        help="draw tokens at this temperature (default: 0, always the likeliest)",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="make the draws repeatable")
+    parser.add_argument(
+        "--raw", action="store_true", help="continue the prompt as it is, without a chat template"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    if not options.prompt:
+        raise ty.ArgumentError("the prompt is empty")
+    if options.max_tokens is not None and options.max_tokens < 1:
+        raise ty.ArgumentError(f"--max-tokens must be at least 1, not {options.max_tokens}")
+    files = locate(options.model)
+    model = build(files)
+    if not isinstance(model, Decoder):
+        raise ty.ModelError(f"{files.name} is an encoder and cannot generate: try `tarry embed`")
+    tokenizer = Tokenizer(files)
+    template = None if options.raw else ChatTemplate.find(files)
+    if template is None:
+        prompt = tokenizer.encode(options.prompt)
+    else:
+        conversation = template.render([{"role": "user", "content": options.prompt}])
+        prompt = tokenizer.encode(conversation, add_special_tokens=False)
+
+    room = model.context_length - len(prompt)
+    if room < 1:
+        raise ty.ArgumentError(
+            f"the prompt has {len(prompt)} tokens, which leaves no room in the model's context of "
+            f"{model.context_length}"
+        )
+    max_tokens = options.max_tokens or min(DEFAULT_MAX_TOKENS, room)
+    # This checks the request now but computes only when read, so a bad one costs no download.
+    tokens = model.generate(prompt, max_tokens, temperature=options.temperature, seed=options.seed)
+    paths = weight_files(files)
+    with progress("Loading weights") as advance:
+        load_weights(model, files.name, paths, advance)
+
+    started = time.perf_counter()
+    with progress(f"Reading the prompt ({count(len(prompt), 'token')})"):
+        first = next(tokens)
+    arrivals: list[float] = []
+    reply = itertools.takewhile(
+        lambda token: token not in model.eos_token_ids,
+        _timed(itertools.chain([first], tokens), arrivals),
+    )
+    try:
+        for text in tokenizer.stream(reply, after=prompt if template is None else ()):
+            write(text)
+    finally:
+        write("\n")
+    note(_speed(len(prompt), started, arrivals))
+
+
+def _timed(tokens: Iterator[int], arrivals: list[float]) -> Iterator[int]:
+    for token in tokens:
+        arrivals.append(time.perf_counter())
+        yield token
+
+
+def _speed(prompt_length: int, started: float, arrivals: list[float]) -> str:
+    # The first token waits for the prompt, and the second for the decoding step to compile.
+    marks = [started, *arrivals]
+    steady = marks[min(2, len(arrivals) - 1) :]
+    rate = (len(steady) - 1) / (steady[-1] - steady[0])
+    return (
+        f"{count(len(arrivals), 'token')} in {arrivals[-1] - started:.2f} s, "
+        f"decoding at {rate:.1f} tokens/s; "
+        f"the first took {arrivals[0] - started:.2f} s with a prompt of {prompt_length}"
+    )

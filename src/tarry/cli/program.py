@@ -1,0 +1,69 @@
+"""Picks the command, and turns each way that it can end into one message and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+import tarry as ty
+from tarry.cli import embed, generate, info
+from tarry.cli.terminal import note
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status.
+
+    >>> from tarry.cli import main
+    >>> main(["generate", "./nowhere", "Hello"])
+    1
+    """
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can say anything, and the terminal's encoding may not have the character.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return BROKEN_PIPE
+    except ty.TarryError as error:
+        note(f"tarry: error: {error.message}")
+        return 1
+    except MemoryError as error:
+        note(f"tarry: error: out of memory. {error}".strip())
+        return 1
+    except OSError as error:
+        note(f"tarry: error: {error}")
+        _discard_output()
+        return 1
+    return 0
+
+
+def _discard_output() -> None:
+    """Python flushes once more as it exits, and would complain of the same failed write."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tarry", description="Run models on Tarry, a lazy tensor compiler."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in {"generate": generate, "embed": embed, "info": info}.items():
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,143 @@
+"""What language models share: logits, the key-value cache, and generating from it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tarry as ty
+from tarry.models.inputs import Tokens
+from tarry.models.parts import Pretrained
+
+# Tokens of a prompt read at once: enough rows to keep a matmul busy, while the scores of a long
+# prompt take heads x 256 x length floats rather than heads x length x length.
+PROMPT_CHUNK = 256
+
+
+class LayerCache(NamedTuple):
+    """One layer's keys and values so far, each of shape `(1, heads, capacity, head_size)`."""
+
+    keys: ty.Tensor
+    values: ty.Tensor
+
+    def extend(
+        self, position: int, key: ty.Tensor, value: ty.Tensor
+    ) -> tuple[ty.Tensor, ty.Tensor]:
+        """Write new rows in place from `position` on, and return all rows up to their end."""
+        end = position + key.shape[-2]
+        self.keys[..., position:end, :] = key
+        self.values[..., position:end, :] = value
+        return self.keys[..., :end, :], self.values[..., :end, :]
+
+
+class Decoder(Pretrained):
+    """A model that predicts each next token. An architecture supplies the two methods below."""
+
+    layer_count: int
+    key_value_heads: int
+    head_size: int
+    eos_token_ids: tuple[int, ...] = ()
+
+    def hidden_states(
+        self, ids: ty.Tensor, position: int, caches: Sequence[LayerCache | None]
+    ) -> ty.Tensor:
+        """The last layer's output for ids of shape `(batch, length)` that start at `position`."""
+        raise NotImplementedError
+
+    def logits(self, hidden: ty.Tensor) -> ty.Tensor:
+        raise NotImplementedError
+
+    def forward(self, input_ids: Any) -> ty.Tensor:
+        """Logits of shape `(batch, length, vocab_size)`, without the batch if the ids have none."""
+        tokens = Tokens.of(input_ids, self)
+        return tokens.as_given(_all_logits(self, tokens.ids))
+
+    def generate(
+        self, ids: Any, max_tokens: int = 32, *, temperature: float = 0.0, seed: int | None = None
+    ) -> Iterator[int]:
+        """Up to `max_tokens` ids that continue one prompt, each as soon as it is known.
+
+        It ends after yielding one of `eos_token_ids`. At temperature 0 each token is the likeliest;
+        above, it is drawn, and `seed` makes the draws repeatable. Arguments are checked at once.
+        """
+        prompt = Tokens.of(ids, self).ids.numpy()
+        if len(prompt) != 1:
+            raise ty.ShapeError(f"generate continues one prompt, not a batch of {len(prompt)}")
+        if not _is_count(max_tokens):
+            raise ty.ArgumentError(f"max_tokens must be an integer, at least 0, not {max_tokens!r}")
+        if prompt.size + max_tokens > self.context_length:
+            raise ty.ArgumentError(
+                f"the prompt's {prompt.size} tokens and {max_tokens} new ones do not fit in the "
+                f"model's context of {self.context_length}: there is room for "
+                f"{self.context_length - prompt.size} new ones"
+            )
+        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+            raise ty.ArgumentError(f"temperature must be a number, at least 0, not {temperature!r}")
+        if seed is not None and not _is_count(seed):
+            raise ty.ArgumentError(f"seed must be an integer, at least 0, not {seed!r}")
+        return self._continue(prompt, int(max_tokens), temperature, seed)
+
+    def _continue(
+        self, unread: NDArray[np.int64], max_tokens: int, temperature: float, seed: int | None
+    ) -> Iterator[int]:
+        draws = np.random.default_rng(seed) if temperature else None
+        caches = self._empty_caches(unread.size + max_tokens)
+        device, position = self.token_table.device, 0
+        for _ in range(max_tokens):
+            for start in range(0, unread.size, PROMPT_CHUNK):
+                chunk = unread[:, start : start + PROMPT_CHUNK]
+                read = _read_token if chunk.size == 1 else _read_prompt
+                likeliest, logits = read(self, ty.asarray(chunk, device=device), position, caches)
+                position += chunk.size
+            token, scores = int(likeliest), logits.numpy()
+            # argmax picks a NaN if there is one, so this one element speaks for all.
+            if not math.isfinite(scores[token]):
+                raise ty.ModelError(f"the model's logits hold {scores[token]}: check its weights")
+            if draws is not None:
+                token = _sample(scores, temperature, draws)
+            yield token
+            if token in self.eos_token_ids:
+                return
+            unread = np.array([[token]], np.int64)
+
+    def _empty_caches(self, capacity: int) -> list[LayerCache]:
+        shape = (1, self.key_value_heads, capacity, self.head_size)
+        table = self.token_table
+        return [
+            LayerCache(*(ty.zeros(shape, dtype=table.dtype, device=table.device) for _ in "kv"))
+            for _ in range(self.layer_count)
+        ]
+
+
+@ty.compile
+def _all_logits(model: Decoder, ids: ty.Tensor) -> ty.Tensor:
+    return model.logits(model.hidden_states(ids, 0, [None] * model.layer_count))
+
+
+def _read(
+    model: Decoder, ids: ty.Tensor, position: int, caches: list[LayerCache]
+) -> tuple[ty.Tensor, ty.Tensor]:
+    """Add `ids` to the caches. Returns the likeliest next token, and the logits it came from."""
+    logits = model.logits(model.hidden_states(ids, position, caches)[:, -1])[0]
+    return ty.argmax(logits), logits
+
+
+# Compiled twice so that the count of one stays static, and gets matrix-vector kernels, when the
+# lengths of prompts are seen to vary.
+_read_prompt = ty.compile(_read)
+_read_token = ty.compile(_read)
+
+
+def _sample(logits: NDArray[Any], temperature: float, draws: np.random.Generator) -> int:
+    with np.errstate(over="ignore"):  # A tiny temperature sends all but the peak to -inf, rightly.
+        weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
+    return int(draws.choice(len(weights), p=weights / weights.sum()))
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
