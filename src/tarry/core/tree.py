@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -126,15 +126,3 @@ def leaves(tree: Any) -> list[Any]:
             opened[id(item)] = item
             pending += reversed(list(container.open(item)[1]))
     return found
-
-
-def paths(structure: Structure, prefix: str = "") -> Sequence[str]:
-    """How each leaf is reached, such as `[0]['keys']` or `.weight`."""
-    if structure is None:
-        return [prefix]
-    kind, keys, children = structure
-    if _container(kind) in (_DATACLASS, _OBJECT):
-        steps = [f".{key}" for key in keys]
-    else:
-        steps = [f"[{key!r}]" for key in keys or range(len(children))]
-    return [path for step, child in zip(steps, children) for path in paths(child, prefix + step)]

@@ -16,7 +16,7 @@ from tarry.core.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from tarry.core.options import current
 from tarry.core.promotion import Tier
 from tarry.frontend import arguments, record
-from tarry.frontend.storage import fit, static
+from tarry.frontend.storage import fit, imported, static
 from tarry.frontend.symbolic import Symbolic
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
@@ -63,6 +63,7 @@ def from_array(array: NDArray[Any], dtype: DType | None) -> Node:
     copied = own if (own.is_float and dtype.is_integer) or dtype is bfloat16 else dtype
     with np.errstate(over="ignore", invalid="ignore"):
         buffer = Buffer.copy_of(array, copied)
+    imported(buffer.nbytes)
     return build.convert(build.data(buffer, array.shape, copied), dtype)
 
 

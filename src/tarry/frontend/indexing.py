@@ -10,7 +10,7 @@ import numpy as np
 from tarry.core import guards, sizes
 from tarry.core.dtypes import ALL, INTEGERS, bool_, int64, uint64
 from tarry.core.errors import ArgumentError, IndexingError, ShapeError
-from tarry.core.sizes import Shape, Size
+from tarry.core.sizes import Size
 from tarry.core.source import here
 from tarry.frontend import arguments, broadcasting, importing, mapping, reading, record, views
 from tarry.frontend.declaration import operation
@@ -127,7 +127,7 @@ def _window(x: Tensor, entries: Sequence[Any]) -> tuple[Window, list[tuple[int, 
 def _element(x: Tensor) -> Tensor:
     """A copy of a 0-d view."""
     base = record.base_of(x)
-    if x._view and is_static(base.shape) and all(is_static(_numbers(step)) for step in x._view):
+    if x._view and is_static(base.shape) and views.is_static(x._view):
         position = np.unravel_index(sizes.hint(record.layout_of(x).offset), static(base.shape))
         node = element_of(base, tuple(map(int, position)))
     else:
@@ -136,10 +136,6 @@ def _element(x: Tensor) -> Tensor:
     if node.dtype is not x.dtype and node.primitive is primitives.DATA and not node.payload.error:
         node = importing.from_array(node.payload.array((), node.dtype), x.dtype)
     return record.result(build.convert(node, x.dtype), x.device)
-
-
-def _numbers(step: Window | views.Reshape) -> Shape:
-    return step.shape + step.starts if isinstance(step, Window) else step.shape
 
 
 def _positions(indices: Tensor, x: Tensor, axis: int) -> Node:

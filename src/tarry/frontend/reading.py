@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tarry.core import sizes, tree
 from tarry.core.errors import ArgumentError, ShapeError, TraceError
 from tarry.core.source import PACKAGE_FOLDER, here
-from tarry.frontend import record, storage
+from tarry.frontend import record, storage, views
 from tarry.frontend.storage import Storage, resolve, static
 from tarry.frontend.tensor import Tensor
 from tarry.runtime import explain as explanations
@@ -22,12 +22,8 @@ def has_no_value(x: Tensor) -> bool:
     """Whether `x` stands for something that differs from one compiled call to the next."""
     cell = resolve(x._storage)
     return cell.recording is not None and (
-        storage.depends_on_call(cell.node) or next(storage.sizes_in(_sizes(x)), None) is not None
+        storage.depends_on_call(cell.node) or not views.is_static(x._view)
     )
-
-
-def _sizes(x: Tensor) -> tuple[Any, ...]:
-    return tuple(map(tuple, x._view))
 
 
 def settled(x: Tensor, action: str) -> Storage:

@@ -21,7 +21,6 @@ from tarry.frontend.storage import (
     Storage,
     active_recording,
     changed,
-    fit,
     resolve,
     static,
 )
@@ -53,7 +52,7 @@ def base_of(x: Tensor) -> Node:
     storage = x._storage
     if storage.recording is active_recording():
         return storage.node
-    return fit(resolve(storage).node, storage.node.shape)
+    return build.reshape(resolve(storage).node, storage.node.shape)
 
 
 def stored(x: Tensor) -> Node:
@@ -131,7 +130,7 @@ def write(x: Tensor, value: Callable[[], Node]) -> None:
         )
     storage, options = resolve(x._storage), current()
     narrowed = convert(value(), storage.node.dtype)
-    storage.node = fit(views.write(base_of(x), x._view, narrowed), storage.node.shape)
+    storage.node = build.reshape(views.write(base_of(x), x._view, narrowed), storage.node.shape)
     del narrowed
     if options.capture_source and storage.node.source is None:
         storage.node.source = here(2)

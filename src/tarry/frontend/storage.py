@@ -22,6 +22,10 @@ from tarry.runtime.evaluate import evaluate, graph_lock
 
 # A chain this long is evaluated unasked, so that a loop that never reads stays bounded.
 MAX_DEPTH = 2000
+# Once this much data has come in with nothing evaluated, a far shorter chain is: each of its
+# steps may be all that holds an array.
+MAX_IMPORTED_BYTES = 256 << 20
+MAX_LADEN_DEPTH = 32
 
 
 class Storage:
@@ -134,6 +138,7 @@ class _Pending(threading.local):
     def __init__(self) -> None:
         self.references: list[weakref.ref[Storage]] = []
         self.limit = 1024
+        self.imported_bytes = 0
 
     def prune(self) -> list[Storage]:
         """Forget those that are gone or have their value, and return the others."""
@@ -151,13 +156,22 @@ def is_pending(storage: Storage) -> bool:
     return storage.node.primitive is not DATA
 
 
+def imported(nbytes: int) -> None:
+    """Note that host data has been copied in, which pending work may come to hold."""
+    _pending.imported_bytes += nbytes
+
+
 def changed(storage: Storage, eager: bool) -> None:
     """Note that a storage outside any trace has a new node."""
     references = _pending.references
     references.append(weakref.ref(storage))
     if len(references) > _pending.limit:
         _pending.prune()
-    if eager or storage.node.depth > MAX_DEPTH:
+    depth = storage.node.depth
+    if eager or (
+        depth > MAX_LADEN_DEPTH
+        and (depth > MAX_DEPTH or _pending.imported_bytes > MAX_IMPORTED_BYTES)
+    ):
         settle([storage])
         if eager:
             raise_error_of(storage)
@@ -192,6 +206,7 @@ def _element_source(node: Node) -> tuple[Node, Shape] | None:
 
 def settle(storages: Iterable[Storage]) -> None:
     """Give each storage its value. None may depend on a compiled function's inputs."""
+    _pending.imported_bytes = 0
     with graph_lock():
         _settle(storages)
 

@@ -189,13 +189,19 @@ class Tensor:
         """`ty.argmin` of this tensor."""
         return reductions.argmin(self, axis, **options)
 
-    def var(self, axis: Axes = None, **options: Any) -> Tensor:
-        """`ty.var` of this tensor."""
-        return reductions.var(self, axis, **options)
+    def var(
+        self, axis: Axes = None, *, dtype: DType | None = None, ddof: float = 0, **options: Any
+    ) -> Tensor:
+        """`ty.var` of this tensor. It also takes NumPy's `dtype` and `ddof`, for `np.var`."""
+        x = self.astype(dtype or self.dtype, copy=False)
+        return reductions.var(x, axis, **{"correction": ddof, **options})
 
-    def std(self, axis: Axes = None, **options: Any) -> Tensor:
-        """`ty.std` of this tensor."""
-        return reductions.std(self, axis, **options)
+    def std(
+        self, axis: Axes = None, *, dtype: DType | None = None, ddof: float = 0, **options: Any
+    ) -> Tensor:
+        """`ty.std` of this tensor. It also takes NumPy's `dtype` and `ddof`, for `np.std`."""
+        x = self.astype(dtype or self.dtype, copy=False)
+        return reductions.std(x, axis, **{"correction": ddof, **options})
 
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.get(self, key)

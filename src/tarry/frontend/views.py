@@ -138,8 +138,28 @@ def write(node: Node, view: View, value: Node) -> Node:
     return value
 
 
+def is_reshape(base: Shape, view: View) -> bool:
+    """Whether `view` is plainly all of `base`, in row-major order."""
+    if len(view) != 1 or isinstance(step := view[0], Reshape):
+        return len(view) <= 1
+    return (
+        sizes.product(step.shape) == sizes.product(base) != 0
+        and not step.is_broadcast
+        and set(step.steps) <= {1}
+        and not is_permuted(view)
+    )
+
+
 def is_broadcast(view: View) -> bool:
     return any(isinstance(step, Window) and step.is_broadcast for step in view)
+
+
+def is_static(view: View) -> bool:
+    return all(
+        type(size) is int
+        for step in view
+        for size in (step.shape + step.starts if isinstance(step, Window) else step.shape)
+    )
 
 
 def with_sizes(view: View, change: Callable[[Size], Size]) -> View:

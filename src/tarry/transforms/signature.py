@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -27,6 +28,8 @@ INT_LIMIT = 1 << 62
 
 _KEYED_BY_VALUE = (type(None), bool, int, str, bytes, complex, range, DType, Device, enum.Enum)
 
+_storage = operator.attrgetter("_storage")
+
 
 class Call:
     """One call's arguments."""
@@ -39,6 +42,7 @@ class Call:
         "leaves",
         "objects",
         "receiver",
+        "reshaped",
         "sizes",
         "storages",
         "structure",
@@ -54,6 +58,8 @@ class Call:
         """Each distinct storage, and its position among the inputs."""
         self.sizes: list[Any] = []
         """The shape of each storage where it first appears, and the numbers in each view."""
+        self.reshaped: dict[Storage, Shape] = {}
+        """Storages that come once, whole, in another shape. The trace sees only that shape."""
         self.integers: list[int] = []
         self.floats: list[float] = []
         self.objects: list[Any] = []
@@ -61,23 +67,31 @@ class Call:
         self.arrays: dict[int, tuple[NDArray[Any], Tensor]] = {}
         """Each NumPy argument by identity, and the tensor that reads it in place."""
         key: list[Any] = [self.structure, bool(kwargs), options]
-        storages, sizes = self.storages, self.sizes
+        tensors = []
         for place, leaf in enumerate(leaves):
             if type(leaf) is not Tensor:
+                key.append(place)
                 leaf = leaves[place] = self._admit(leaf, key, options)
                 if not isinstance(leaf, Tensor):
                     continue
-            storage = leaf._storage
+            tensors.append(leaf)
+        storages, sizes = self.storages, self.sizes
+        for leaf in tensors:
+            storage, view = leaf._storage, leaf._view
             if storage in storages:
-                key.append(storages[storage])
+                key.append(("again", storages[storage]))
             else:
                 if storage.recording is not None:
                     resolve(storage)
                 storages[storage] = len(storages)
                 node = storage.node
-                key.append((storage.dtype, node.dtype, storage.device, len(node.shape)))
-                sizes += node.shape
-            for step in leaf._view:
+                shape = node.shape
+                if view and views.is_reshape(shape, view) and _is_alone(storage, tensors):
+                    shape = self.reshaped[storage] = leaf._shape
+                    view = ()
+                key.append((storage.dtype, node.dtype, storage.device, len(shape)))
+                sizes += shape
+            for step in view:
                 sizes += step.shape
                 if type(step) is Window:
                     sizes += step.starts
@@ -85,6 +99,18 @@ class Call:
                 else:
                     key.append((views.Reshape, len(step.shape)))
         self.key = tuple(key)
+
+    def tensors(self) -> Iterator[tuple[Storage, Shape | None, View]]:
+        """Each tensor as the trace sees it. Its storage's shape comes only the first time."""
+        seen = set()
+        for leaf in self.leaves:
+            if isinstance(leaf, Tensor):
+                storage = leaf._storage
+                if storage in self.reshaped:
+                    yield storage, self.reshaped[storage], ()
+                else:
+                    yield storage, None if storage in seen else storage.node.shape, leaf._view
+                seen.add(storage)
 
     def flatten(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -129,6 +155,10 @@ class Call:
             return type(value), repr(value)
         self.objects.append(value)
         return id, id(value)
+
+
+def _is_alone(storage: Storage, tensors: Sequence[Tensor]) -> bool:
+    return list(map(_storage, tensors)).count(storage) == 1
 
 
 def is_symbolic_int(leaf: Any) -> bool:
@@ -182,15 +212,11 @@ class SizeHistory:
 def _offsets(call: Call) -> list[bool]:
     """Whether each of a call's sizes is where a view starts."""
     found: list[bool] = []
-    seen = set()
-    for leaf in call.leaves:
-        if isinstance(leaf, Tensor):
-            if leaf._storage not in seen:
-                seen.add(leaf._storage)
-                found += [False] * len(leaf._storage.node.shape)
-            for step in leaf._view:
-                found += [False] * len(step.shape)
-                found += [True] * len(step.starts) if isinstance(step, Window) else []
+    for _, shape, view in call.tensors():
+        found += [False] * len(shape or ())
+        for step in view:
+            found += [False] * len(step.shape)
+            found += [True] * len(step.starts) if isinstance(step, Window) else []
     return found
 
 
@@ -199,9 +225,8 @@ def resized(call: Call, general: Sequence[Size]) -> tuple[dict[Storage, Shape], 
     supply = iter(general)
     shapes: dict[Storage, Shape] = {}
     found = []
-    for leaf in call.leaves:
-        if isinstance(leaf, Tensor):
-            if leaf._storage not in shapes:
-                shapes[leaf._storage] = tuple([next(supply) for _ in leaf._storage.node.shape])
-            found.append(views.with_sizes(leaf._view, lambda _: next(supply)))
+    for storage, shape, view in call.tensors():
+        if shape is not None:
+            shapes[storage] = tuple([next(supply) for _ in shape])
+        found.append(views.with_sizes(view, lambda _: next(supply)))
     return shapes, found

@@ -78,6 +78,8 @@ class TensorResult(NamedTuple):
     storage: int
     """Its position among the inputs and then the fresh storages."""
     view: View
+    is_of_argument: bool
+    """Whether the function reached its storage through an argument, rather than captured it."""
 
 
 class NumberResult(NamedTuple):
@@ -152,10 +154,12 @@ class Trace:
         for result in self.results:
             if type(result) is TensorResult:
                 storage, view = storages[result.storage], result.view
-                if call.arrays and result.storage < len(call.storages):
+                if call.arrays and result.is_of_argument:
                     self._detach(call, storage)
                 if view and symbols:
                     view = views.with_sizes(view, lambda size: sizes.evaluate(size, symbols))
+                if result.is_of_argument and storage in call.reshaped:
+                    view = _after_reshape(storage, call.reshaped[storage], view)
                 leaves.append(record.tensor_on(storage, view))
             else:
                 leaves.append(numbers[result.place] if type(result) is NumberResult else result[0])
@@ -229,6 +233,13 @@ class Trace:
             node = storage.node
             storage.node = build.data(_owned(node.payload), node.shape, node.dtype)
             storage.device = self.array_device
+
+
+def _after_reshape(storage: Storage, shape: Shape, view: View) -> View:
+    whole: View = ()
+    for step in (views.Reshape(shape), *view):
+        whole = views.extended(storage.node.shape, whole, step)
+    return whole
 
 
 def _evaluated(shape: Shape, symbols: Mapping[Symbol, int]) -> Shape:

@@ -18,6 +18,7 @@ from tarry.frontend import record, symbolic
 from tarry.frontend.storage import HostNumber, Recording, Storage, depends_on_call, resolve
 from tarry.frontend.symbolic import Symbolic, SymbolicFloat, SymbolicInt
 from tarry.frontend.tensor import Tensor
+from tarry.frontend.views import is_static
 from tarry.ir import build
 from tarry.ir.graph import Graph, in_order
 from tarry.ir.node import Node
@@ -165,7 +166,8 @@ def _traced_in(value: Any, recording: Recording) -> list[Tensor]:
     return [
         x
         for x in Reach(None, [value], takes_all=True).tensors
-        if x._storage.recording is recording and depends_on_call(x._storage.node)
+        if (x._storage.recording is recording and depends_on_call(x._storage.node))
+        or not is_static(x._view)
     ]
 
 
@@ -188,13 +190,17 @@ class _Outputs:
         )
         cells = [resolve(x._storage) if isinstance(x, Tensor) else None for x in leaves]
         self.storages = [cell for cell in cells if cell is not None]
-        positions = {shadow: place for place, shadow in enumerate(recording.shadows.values())}
-        self.fresh = [each for each in dict.fromkeys(self.storages) if each not in positions]
-        positions |= {each: place for place, each in enumerate(self.fresh, len(positions))}
+        shadows = {shadow: place for place, shadow in enumerate(recording.shadows.values())}
+        self.fresh = [each for each in dict.fromkeys(self.storages) if each not in shadows]
+        positions = shadows | {each: place for place, each in enumerate(self.fresh, len(shadows))}
         self.results: list[TensorResult | NumberResult | FixedResult] = []
         for leaf, cell in zip(map(symbolic.current, leaves), cells):
             if cell is not None:
-                self.results.append(TensorResult(positions[cell], leaf._view))
+                self.results.append(
+                    TensorResult(
+                        positions[cell], leaf._view, leaf._storage is cell and cell in shadows
+                    )
+                )
             elif isinstance(leaf, Symbolic):
                 self.results.append(NumberResult(leaf.place))
             else:

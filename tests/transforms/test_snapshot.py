@@ -1,0 +1,181 @@
+"""A compiled function never goes stale silently."""
+
+import functools
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import tarry as ty
+
+pytestmark = pytest.mark.usefixtures("on_reference")
+
+SCALE = 2.0
+
+
+def scaled(x):
+    return x * SCALE
+
+
+class Holder:
+    default = 2.0
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    @property
+    def doubled(self):
+        return 2 * self.value
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+class Tree(Holder):
+    __tarry_tree__ = True
+
+
+def test_a_global_is_rechecked_through_the_functions_that_name_it(monkeypatch, traces):
+    compiled = ty.compile(lambda x: sum(functools.partial(scaled, x)() for _ in "a"))
+    for scale in (2.0, 3.0, 2.0, float("3")):
+        monkeypatch.setattr(sys.modules[__name__], "SCALE", scale)
+        assert compiled(ty.ones(())).item() == scale
+    assert traces() == 2
+
+
+def slotted():
+    made = Slotted()
+    made.value = 2.0
+    return made
+
+
+def a_module():
+    made = types.ModuleType("settings_of_the_user")
+    made.value = 2.0
+    return made
+
+
+def set_value(holder):
+    holder.value = 7.0
+
+
+def set_first(holder):
+    holder[0] = 7.0
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: Holder(value=2.0), lambda h: h.value, set_value),
+        (lambda: Holder(value=2.0), lambda h: h.doubled, set_value),
+        (lambda: Holder(value=2.0), lambda h: getattr(h, "VALUE".lower()), set_value),
+        (lambda: Holder(), lambda h: getattr(h, "value", 2.0), set_value),
+        (lambda: Holder(), lambda h: h.default, lambda h: setattr(h, "default", 7.0)),
+        (lambda: Holder(value=ty.ones(())), lambda h: h.value, set_value),
+        (
+            lambda: Tree(parts=[Tree(value=2.0)]),
+            lambda h: h.parts[0].value,
+            lambda h: set_value(h.parts[0]),
+        ),
+        (lambda: types.SimpleNamespace(value=2.0), lambda h: h.value, set_value),
+        (slotted, lambda h: h.value, set_value),
+        (a_module, lambda h: h.value, set_value),
+        (lambda: [2.0], sum, lambda h: h.append(5.0)),
+        (lambda: {0: 2.0}, lambda h: h[0], set_first),
+        (lambda: np.ones(1), lambda h: ty.asarray(h)[0], set_first),
+        (lambda: ty.ones(1), lambda h: h[0], set_first),
+    ],
+)
+def test_a_change_to_anything_captured_is_seen(make, read, change):
+    held = make()
+
+    def function(x):
+        return x * read(held)
+
+    compiled, x = ty.compile(function), ty.ones(())
+    first = compiled(x).item()
+    change(held)
+    assert compiled(x).item() == function(x).item() != first
+
+
+def test_closure_variables_are_rechecked_but_tensors_are_only_read(traces):
+    weight, power = ty.ones(()), 1
+    compiled = ty.compile(lambda x: (x * weight) ** power)
+    assert compiled(ty.asarray(2.0)).item() == 2
+    weight *= 2
+    assert (compiled(ty.asarray(2.0)).item(), traces()) == (4, 1)
+    power = 2
+    assert compiled(ty.asarray(2.0)).item() == 16
+
+
+def test_counters_and_unrelated_attributes_cause_no_retrace():
+    calls, log, counts, holder = 0, [], {"calls": 0}, Holder(seen=0, history=[])
+
+    @ty.compile
+    def function(x):
+        nonlocal calls
+        calls += 1
+        counts["calls"] += 1
+        holder.seen = holder.seen + 1
+        log.append("traced")
+        return x + 1
+
+    for _ in range(3):
+        holder.history.append(function(ty.ones(1)))
+    assert (calls, log, counts, holder.seen) == (1, ["traced"], {"calls": 1}, 1)
+
+
+def test_state_that_the_function_reads_and_advances_is_never_stale():
+    cache = Holder(rows=ty.zeros(8), position=0)
+
+    @ty.compile
+    def append(x):
+        cache.rows[cache.position : cache.position + x.shape[0]] = x
+        cache.position += x.shape[0]
+
+    for value, length in enumerate([1, 1, 2, 3, 1], 1):
+        append(ty.full(length, float(value)))
+    assert (cache.rows.tolist(), cache.position) == ([1, 2, 3, 3, 4, 4, 4, 5], 8)
+
+
+def test_a_table_made_at_the_first_call_is_captured_from_then_on(traces):
+    tables = {}
+
+    @ty.compile
+    def function(x):
+        if 0 not in tables:
+            tables[0] = ty.ones(())
+        return x * tables[0]
+
+    for expected in (1, 2, 4, 8):
+        assert function(ty.ones(())).item() == expected
+        tables[0] *= 2
+    assert traces() == 2
+
+
+def test_rebinding_to_a_traced_tensor_is_refused_and_undone():
+    holder = Holder(hidden=ty.ones(2))
+
+    @ty.compile
+    def function(x):
+        holder.hidden = holder.hidden + x
+
+    with pytest.raises(ty.TraceError, match="sets 'hidden'"):
+        function(ty.ones(2))
+    assert holder.hidden.tolist() == [1, 1]
+
+
+def test_a_traced_tensor_that_is_left_in_a_list_cannot_be_used():
+    kept = []
+
+    @ty.compile
+    def function(x):
+        kept.append(x * 2)
+        return ty.concat(kept)
+
+    assert function(ty.ones(1)).tolist() == [2]
+    for use in (kept[0].tolist, lambda: kept[0] + 1, lambda: function(ty.ones(1))):
+        with pytest.raises(ty.TraceError, match="has none outside"):
+            use()
