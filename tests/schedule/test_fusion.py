@@ -103,3 +103,35 @@ def test_a_reshape_of_transposed_data_is_read_without_division():
     merged = ty.reshape(ty.permute_dims(x, (1, 0, 2)), (40, 192)) + 1
     assert "6 x 32" in str(ty.explain(merged))
     assert np.array_equal(merged.numpy(), x.numpy().transpose(1, 0, 2).reshape(40, 192) + 1)
+
+
+def test_independent_reductions_of_one_array_share_a_pass():
+    def moments(xp, x):
+        return xp.min(x, axis=1), xp.max(x, axis=1), xp.sum(x * x, axis=1)
+
+    (x,) = arrays((40, 300))
+    assert checked(moments, x).kernels_run == 1
+    assert str(ty.explain(moments(ty, ty.asarray(x)))).count("stage") == 1
+    assert checked(lambda xp, x: xp.max(x) - xp.min(x), *arrays((400_000,))).kernels_run == 2
+
+
+def test_a_stencil_that_wraps_around_stores_no_shifted_copy():
+    def laplacian(xp, u):
+        return sum(xp.roll(u, shift, axis=axis) for shift in (1, -1) for axis in (0, 1)) - 4 * u
+
+    (u,) = arrays((90, 70))
+    assert checked(laplacian, u).bytes_allocated == u.nbytes
+
+
+def test_a_reversed_read_of_a_concatenation():
+    def program(xp, a, b):
+        return xp.concat([xp.exp(a), b, a * 2])[-3:1:-1] + 1
+
+    assert checked(program, *arrays((37,), (21,))).bytes_allocated == 4 * 91
+
+
+def test_stacked_columns_are_written_by_one_kernel():
+    def polar(xp, r, angle):
+        return xp.stack([r * xp.cos(angle), r * xp.sin(angle)], axis=-1)
+
+    assert checked(polar, *arrays((99,), (99,))).kernels_run == 1

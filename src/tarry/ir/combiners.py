@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TypeVar
 
@@ -29,6 +29,8 @@ class Combiner:
     graph: Graph = field(compare=False)
     structure: object
     """What tells this function from others, in keys."""
+    parts: tuple[Combiner, ...] = ()
+    """The independent combiners that it is made of, if it is."""
 
     @staticmethod
     def of(
@@ -39,13 +41,18 @@ class Combiner:
             for position, identity in enumerate([*identities, *identities])
         ]
         graph = Graph.of(combine(*parameters))
-        positions = {node: position for position, node in enumerate(graph.nodes)}
+        places = {node: position for position, node in enumerate(graph.nodes)}
         steps = tuple(
-            (node.primitive, node.attributes, node.dtype, node.payload)
-            + tuple(positions[operand] for operand in node.operands)
+            (
+                node.primitive,
+                node.attributes,
+                node.dtype,
+                node.payload,
+                *map(places.get, node.operands),
+            )
             for node in graph.nodes
         )
-        structure = (steps, tuple(positions[output] for output in graph.outputs))
+        structure = (steps, tuple(places[output] for output in graph.outputs))
         return Combiner(name, tuple(identities), graph, structure)
 
     def apply(
@@ -81,9 +88,27 @@ def folding(primitive: Primitive, dtype: DType) -> Combiner:
     )
 
 
+def side_by_side(first: Combiner, second: Combiner) -> Combiner:
+    """Two folds at once: the accumulators of one, then those of the other."""
+    split, count = len(first.identities), len(first.identities) + len(second.identities)
+
+    def copy(node: Node, operands: list[Node]) -> Node:
+        return node.with_operands(tuple(operands))
+
+    def combine(*both: Node) -> list[Node]:
+        left, right = both[:count], both[count:]
+        return [
+            *first.apply(left[:split], right[:split], copy),
+            *second.apply(left[split:], right[split:], copy),
+        ]
+
+    joined = Combiner.of(f"{first}, {second}", first.identities + second.identities, combine)
+    return replace(joined, parts=(first.parts or (first,)) + (second.parts or (second,)))
+
+
 @cache
 def locating(extreme: Primitive, dtype: DType) -> Combiner:
-    """The maximum or minimum and its int64 index. NaN beats any number; the first of equals wins."""
+    """The maximum or minimum and its int64 index. NaN beats any number; of equals, the first."""
     apply = build.elementwise
 
     def combine(a: Node, a_index: Node, b: Node, b_index: Node) -> list[Node]:

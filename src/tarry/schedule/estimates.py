@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from tarry.core.sizes import Shape
@@ -36,6 +37,8 @@ class Recipe(NamedTuple):
     """Whether it reads memory in the node's own row-major order."""
     anchor: Node | None = None
     """One of the large arrays that it reads."""
+    level: int = 0
+    """The most reductions on any path to it. Two reductions of one level are independent."""
 
     @property
     def is_cheap(self) -> bool:
@@ -54,14 +57,16 @@ def recipes(graph: Graph) -> dict[Node, Recipe]:
 
     for node in graph.nodes:
         primitive = node.primitive
+        parts = [as_operand(operand) for operand in dict.fromkeys(node.operands)]
+        anchor = next((part.anchor for part in parts if part.anchor), None)
+        level = max((found[operand].level for operand in node.operands), default=0)
         if primitive.family in (Family.INPUT, Family.ASSEMBLY, Family.SWEEP):
-            found[node] = Recipe(loads=1, anchor=node)
+            found[node] = Recipe(loads=1, anchor=node, level=level)
         elif primitive.family is Family.REDUCTION:
-            found[node] = Recipe(reduces=True, multiplies_matrices=is_matrix_product(node))
+            found[node] = Recipe(0, 0, True, is_matrix_product(node), True, anchor, level + 1)
         elif primitive in _EXPANDING and volume(node) > volume(node.operands[0]):
-            found[node] = Recipe(is_dense=False)
+            found[node] = Recipe(is_dense=False, level=level)
         else:
-            parts = [as_operand(operand) for operand in dict.fromkeys(node.operands)]
             keeps_order = primitive.family is not Family.MOVEMENT or primitive is primitives.RESHAPE
             found[node] = Recipe(
                 primitive.cost + sum(part.cost for part in parts),
@@ -69,7 +74,8 @@ def recipes(graph: Graph) -> dict[Node, Recipe]:
                 any(part.reduces for part in parts),
                 any(part.multiplies_matrices for part in parts),
                 keeps_order and all(part.is_dense for part in parts),
-                next((part.anchor for part in parts if part.anchor), None),
+                anchor,
+                level,
             )
     return found
 
@@ -83,6 +89,12 @@ def folded_shape(reduction: Node) -> Shape:
     if reduction.primitive is primitives.DOT:
         return shape[-1:]
     return tuple(shape[axis] for axis in reduction.attributes[0])
+
+
+def walk_of(reduction: Node, recipe: Recipe) -> Hashable:
+    """Equal for independent reductions that walk one array in one way, and can share loops."""
+    shapes = (reduction.operands[0].shape, reduction.shape, reduction.attributes[:1])
+    return recipe.anchor or reduction.operands, recipe.level, reduction.primitive, shapes
 
 
 def is_matrix_product(node: Node) -> bool:

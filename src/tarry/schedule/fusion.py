@@ -11,17 +11,20 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from tarry.core.sizes import Shape, Size
+from tarry.core.sizes import Shape
 from tarry.ir import primitives
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family
 from tarry.schedule import estimates, indexing
+from tarry.schedule.cells import starts_of
 from tarry.schedule.estimates import Recipe
 from tarry.schedule.group import Element, Group
 
 # Uses that even a cheap value is recomputed for. A repeated stencil would double them each step.
 MOST_RECOMPUTATIONS = 8
+# Parts of a concatenation that one kernel stores: as many streams as a core follows well.
+MOST_PARTS = 4
 # Evaluations that cost less than launching one more kernel.
 NEGLIGIBLE_WORK = 256
 
@@ -66,8 +69,13 @@ class _Fusion:
             self.scatter(node, position)
         elif node.primitive.family is Family.SWEEP:
             self.sweep(node, position)
-        elif node.primitive.family is Family.ASSEMBLY:
-            self.assemble(node, position)
+        elif node.primitive is primitives.UPDATE_SLICE:
+            self.update(node, position)
+        elif node.primitive is primitives.CONCAT:
+            if self.cut_readers(node, uses):
+                self.compute(node, uses)
+            else:
+                self.concatenate(node, position)
         elif node.primitive is primitives.RESHAPE:
             # A reshape of memory is the same memory, so it is never stored itself.
             if node in self.deadlines or self.hides_order(node, uses):
@@ -94,7 +102,7 @@ class _Fusion:
             self.uses[node][Use(group, index)] = None
 
     def open(self, position: int, shape: Shape) -> Group:
-        self.groups.append(Group(position, shape))
+        self.groups.append(Group(position, shape, self.recipes))
         return self.groups[-1]
 
     def is_inlined(self, node: Node, uses: list[Use]) -> bool:
@@ -111,7 +119,7 @@ class _Fusion:
             return True
         if not self.enabled:
             return False
-        counts = [use.group.evaluations(use.at) for use in uses]
+        counts = [use.group.evaluations(node, use.at) for use in uses]
         is_wasteful = sum(counts) > estimates.volume(node)
         if family is Family.REDUCTION:
             one_each = len({use.group for use in uses}) == len(uses) <= MOST_RECOMPUTATIONS
@@ -145,7 +153,7 @@ class _Fusion:
         Each of those reads would divide to find its element, so one copy in order is cheaper.
         """
         return not self.recipes[reshape].is_dense and any(
-            group.evaluations(index) > estimates.volume(reshape)
+            group.evaluations(reshape, index) > estimates.volume(reshape)
             and any(map(indexing.operations_in, indexing.before_movement(reshape, index)))
             for group, index in uses
         )
@@ -174,7 +182,7 @@ class _Fusion:
                 return
         kinship = self.kinship(node)
         group = self.siblings.get(kinship)
-        if group is None or group.position >= deadline or group.is_full:
+        if group is None or group.position >= deadline or not group.welcomes(node):
             group = self.open(position, node.shape)
             if kinship is not None:
                 self.siblings[kinship] = group
@@ -193,7 +201,7 @@ class _Fusion:
             or (recipe.reduces and not group.is_plain)
             # The parts of one concatenation share a position, and may run in any order.
             or any(use.group is not group and use.group.position == group.position for use in uses)
-            or any(use.group.evaluations(use.at) > estimates.volume(node) for use in here)
+            or any(use.group.evaluations(node, use.at) > estimates.volume(node) for use in here)
         ):
             return None
         return next(filter(group.covers, (Element(node, use.at) for use in here)), None)
@@ -201,32 +209,49 @@ class _Fusion:
     def kinship(self, node: Node) -> Hashable:
         """What unrelated nodes have in common if one kernel should compute them, or None."""
         recipe = self.recipes[node]
-        if node.primitive is primitives.REDUCE and len(node.operands) > 1:
-            return node.operands, node.attributes[:2]
-        if self.enabled and recipe.anchor is not None and not recipe.reduces:
-            return recipe.anchor, node.shape
-        return None
+        if not self.enabled or recipe.anchor is None or recipe.multiplies_matrices:
+            return None
+        if node.primitive.family is Family.REDUCTION:
+            return estimates.walk_of(node, recipe)
+        return recipe.anchor, node.shape, recipe.reduces and recipe.level
 
-    def assemble(self, node: Node, position: int) -> None:
-        """One kernel for each part, storing straight into its place."""
-        rank = len(node.shape)
-        parts: list[tuple[Node, Shape, tuple[int, ...]]] = []
-        if node.primitive is primitives.UPDATE_SLICE:
-            self.require(node.operands[0], position)
-            parts.append((node.operands[1], node.attributes[0], node.attributes[1]))
-        else:
-            (axis,) = node.attributes
-            starts: list[Size] = [0] * rank
-            for part in node.operands:
-                parts.append((part, tuple(starts), (1,) * rank))
-                starts[axis] += part.shape[axis]
-        for part, first, steps in reversed(parts):
+    def cut_readers(self, concat: Node, uses: list[Use]) -> bool:
+        """Cut the kernels that read `concat` at its borders, if all of them allow it."""
+        if not self.enabled or concat in self.deadlines or len(uses) > MOST_RECOMPUTATIONS:
+            return False
+        cuts = {
+            group: group.cuts_for(concat, [use.at for use in uses if use.group is group])
+            for group, _ in uses
+        }
+        if not all(cuts.values()) or any(0 in part.shape for part in concat.operands):
+            return False
+        for group in cuts:
+            group.cuts = cuts[group]
+        return True
+
+    def concatenate(self, node: Node, position: int) -> None:
+        """Compute the parts straight into their places. A few of one shape share a kernel."""
+        (axis,), rank = node.attributes, len(node.shape)
+        groups: dict[Shape, Group] = {}
+        for part, start in reversed(list(zip(node.operands, starts_of(node)))):
             if 0 in part.shape:
                 continue
-            group = self.open(position, part.shape)
-            target = Element(node, indexing.sliced(group.index, first, steps))
-            group.stores.append((target, Element(part, group.index)))
-            self.need(group, Element(part, group.index))
+            group = groups.get(part.shape)
+            if group is None or len(group.stores) >= MOST_PARTS or self.recipes[part].reduces:
+                group = groups[part.shape] = self.open(position, part.shape)
+            starts = tuple(start if each == axis else 0 for each in range(rank))
+            self.put(group, node, part, indexing.sliced(group.index, starts, (1,) * rank))
+
+    def update(self, node: Node, position: int) -> None:
+        base, value = node.operands
+        self.require(base, position)
+        group = self.open(position, value.shape)
+        group.is_update = True
+        self.put(group, node, value, indexing.sliced(group.index, *node.attributes))
+
+    def put(self, group: Group, whole: Node, part: Node, place: Shape) -> None:
+        group.stores.append((Element(whole, place), Element(part, group.index)))
+        self.need(group, Element(part, group.index))
 
     def scatter(self, node: Node, position: int) -> None:
         self.require(node.operands[0], position)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tarry.core import sizes
@@ -11,6 +12,8 @@ from tarry.ir import primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family
 from tarry.schedule import estimates, indexing
+from tarry.schedule.cells import Cuts, starts_of
+from tarry.schedule.estimates import Recipe
 from tarry.schedule.indexing import Lookup, trips, typical, typical_volume
 from tarry.schedule.kernel import Loops
 
@@ -42,7 +45,8 @@ class Tabulated(NamedTuple):
 
 
 class Group:
-    def __init__(self, position: int, shape: Shape) -> None:
+    def __init__(self, position: int, shape: Shape, recipes: Mapping[Node, Recipe]) -> None:
+        self._recipes = recipes
         self.position = position
         """Groups run in the order of their positions."""
         self._nests: dict[Symbol, Loops] = {}
@@ -53,6 +57,9 @@ class Group:
         """Users come before their operands."""
         self.tables: dict[Node, Tabulated] = {}
         self.size = 0
+        self.cuts: Cuts | None = None
+        """Where the loops are cut, if the kernel reads a concatenation in place."""
+        self.is_update = False
         self._folds: dict[Hashable, tuple[Shape, Loops]] = {}
         self._rows = self._work = trips(self.loops)
         self._has_matrix_product = self._has_long_fold = self._is_ordered = False
@@ -75,14 +82,20 @@ class Group:
         nests = (self._nests.get(each, ()) for part in index for each in sizes.symbols_of(part))
         return max(nests, key=len, default=())
 
-    def evaluations(self, index: Shape) -> int:
-        """How many times the kernel would compute an element at `index`."""
+    def evaluations(self, node: Node, index: Shape) -> int:
+        """How many times the kernel would compute an element of `node` at `index`."""
         used = indexing.variables_of(*index)
-        return trips(
-            loop
+        counts = {
+            loop: typical(loop.extent)
             for loop in self.scope(index)
             if loop in used or typical(loop.extent) > estimates.SHORT_AXIS
-        )
+        }
+        # A part of a concatenation is reached by only a stretch of a loop that is cut.
+        for position, extent in zip(index, node.shape) if self.cuts else ():
+            for loop in counts:
+                if sizes.coefficient_of(position, loop) in (1, -1):
+                    counts[loop] = min(counts[loop], typical(extent))
+        return math.prod(counts.values())
 
     def covers(self, element: Element) -> bool:
         """Whether the outer loops visit every element of the node once, in order."""
@@ -102,6 +115,19 @@ class Group:
     def is_plain(self) -> bool:
         return not self._folds and not self.tables
 
+    @property
+    def _takes_stages(self) -> bool:
+        return not (self._has_matrix_product or self._is_ordered or self.cuts)
+
+    def cuts_for(self, concat: Node, indices: Sequence[Shape]) -> Cuts | None:
+        """The cuts with which this kernel could read the parts of `concat` themselves."""
+        if not self.is_plain or self.is_update or self._is_ordered or self.is_full:
+            return None
+        cuts: Cuts | None = self.cuts or Cuts.none(self.loops)
+        for index in indices:
+            cuts = cuts and cuts.with_concat(concat, index)
+        return cuts
+
     def is_packed(self, index: Shape) -> bool:
         """Whether `index` is within a factor of a matrix product, which is computed as it packs."""
         return self._has_matrix_product and len(self.scope(index)) > len(self.loops)
@@ -113,12 +139,18 @@ class Group:
         node, index = element
         if self._fold_key(element) in self._folds:
             return True
-        if self._has_matrix_product or self._is_ordered:
+        if not self._takes_stages:
             return False
         if estimates.is_matrix_product(node) or estimates.is_long(node):
             # Either one decides the whole shape of its kernel.
             return self.is_plain and self.scope(index) == self.loops
         return self._admits_stage(index, estimates.folded_shape(node))
+
+    def welcomes(self, sibling: Node) -> bool:
+        """Whether to take on one more output with the shape of the first."""
+        if sibling.primitive.family is Family.REDUCTION:
+            return self.admits_reduction(Element(sibling, self.index)) and not self.is_full
+        return not self.is_full
 
     def _admits_stage(self, index: Shape, shape: Shape) -> bool:
         if self._has_long_fold:
@@ -145,8 +177,7 @@ class Group:
         shape = tuple(node.shape[axis] for axis in axes)
         length = typical_volume(shape)
         if (
-            self._has_matrix_product
-            or self._is_ordered
+            not self._takes_stages
             or length > LARGEST_TABLE
             or trips(self.scope(fixed)) * length > estimates.volume(node)
             or not self._admits_stage(fixed, shape)
@@ -167,6 +198,12 @@ class Group:
             step = self._reduction(element)
         elif primitive is primitives.GATHER:
             step = self._gather(node.operands[0], node.operands[1:], node.attributes[0], index)
+        elif primitive is primitives.CONCAT:
+            (axis,) = node.attributes
+            within = [
+                (*index[:axis], index[axis] - at, *index[axis + 1 :]) for at in starts_of(node)
+            ]
+            step = Step(tuple(map(_element_of, node.operands, within)))
         elif primitive.family is Family.MOVEMENT:
             step = Step((Element(node.operands[0], indexing.before_movement(node, index)),))
         else:
@@ -174,10 +211,10 @@ class Group:
         self.steps[element] = step
         return step.operands
 
-    @staticmethod
-    def _fold_key(element: Element) -> Hashable:
-        """The results of one reduction with several accumulators share a fold."""
-        return element.node.operands, element.node.attributes[:2], element.at
+    def _fold_key(self, element: Element) -> Hashable:
+        node, index = element
+        recipe = self._recipes[node]
+        return element if recipe.multiplies_matrices else (estimates.walk_of(node, recipe), index)
 
     def _reduction(self, element: Element) -> Step:
         node, index = element
@@ -230,6 +267,10 @@ class Group:
         self._nests.update(dict.fromkeys(lookups, self.scope(outer)))
         operands = [Element(table, _merged(rest, lookups, axes))]
         return Step((*operands, *(Element(each, outer) for each in indices)), lookups=lookups)
+
+
+def _element_of(node: Node, index: Shape) -> Element:
+    return Element(node, tuple(0 if size == 1 else each for size, each in zip(node.shape, index)))
 
 
 def _merged(others: Shape, chosen: tuple[Size | Variable, ...], axes: tuple[int, ...]) -> Shape:

@@ -43,6 +43,11 @@ def variables_of(*indices: Size) -> frozenset[Variable]:
     )
 
 
+def symbols_that_vary(index: Size) -> set[Symbol]:
+    """Those that change while a kernel runs, unlike the sizes that it is launched with."""
+    return {symbol for symbol in sizes.symbols_of(index) if isinstance(symbol, (Variable, Lookup))}
+
+
 def typical(size: Size) -> int:
     """The value that heuristics assume."""
     if isinstance(size, int):

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
 from tarry.core import sizes
 from tarry.core.dtypes import float64, int64
-from tarry.core.sizes import Size
+from tarry.core.sizes import Size, Variable
 from tarry.ir import combiners, primitives
 from tarry.ir.literal import Literal
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family, Primitive
 from tarry.schedule import estimates
+from tarry.schedule.cells import Span, part_at
 from tarry.schedule.fusion import UPDATES, memory_of
 from tarry.schedule.group import Element, Group, Step
-from tarry.schedule.indexing import Lookup, flatten, flatten_loops
+from tarry.schedule.indexing import Lookup, flatten, flatten_loops, variable
 from tarry.schedule.kernel import (
     Apply,
     Argument,
@@ -24,6 +26,7 @@ from tarry.schedule.kernel import (
     Indexed,
     Kernel,
     Load,
+    Loops,
     Position,
     Ranking,
     Read,
@@ -51,19 +54,55 @@ class Arrays:
         return self._arrays[node]
 
 
-def lower(group: Group, arrays: Arrays) -> Launch:
-    return _Lowering(group, arrays).launch()
+def lower(group: Group, arrays: Arrays) -> list[Launch]:
+    cells = group.cuts.cells() if group.cuts else [{}]
+    return [_Lowering(group, arrays, cell).launch() for cell in cells]
 
 
 @lru_cache(maxsize=1024)
 def _shared(kernel: Kernel) -> Kernel:
-    """One object for equal kernels, so that what is worked out about it is worked out once."""
+    """The kernel with its sibling folds merged. Equal kernels get one object, and so one plan."""
+    while (merged := _merge_siblings(kernel)) is not None:
+        kernel = merged
+    return kernel
+
+
+def _merge_siblings(kernel: Kernel) -> Kernel | None:
+    """Make one fold of two that fusion gave the same loops."""
+    seen: dict[Loops, Fold] = {}
+    for second in kernel.find(Fold):
+        first = seen.setdefault(second.loops, second)
+        if first is not second and second.loops:
+            break
+    else:
+        return None
+    combiner = combiners.side_by_side(first.combiner, second.combiner)
+    both = replace(first, operands=first.operands + second.operands, combiner=combiner)
+    offsets: dict[Term, int] = {first: 0, second: len(first.operands)}
+
+    def rule(original: Term, term: Term) -> Term:
+        if isinstance(original, Result) and original.operands[0] in offsets:
+            accumulator = original.accumulator + offsets[original.operands[0]]
+            return Result(term.dtype, (both,), accumulator)
+        return term
+
+    return kernel.with_terms(rule)
+
+
+def _within(kernel: Kernel, cell: Mapping[Variable, Span]) -> Kernel:
+    for loop, (start, stop) in cell.items():
+        part = variable(loop.name, stop - start)
+        loops = [part if each is loop else each for each in kernel.loops]
+        kept = tuple(each for each in loops if each.extent != 1)
+        kernel = kernel.with_loops(
+            kernel.loops, kept, {loop: start + (part if part in kept else 0)}
+        )
     return kernel
 
 
 class _Lowering:
-    def __init__(self, group: Group, arrays: Arrays) -> None:
-        self.group, self.arrays = group, arrays
+    def __init__(self, group: Group, arrays: Arrays, cell: Mapping[Variable, Span]) -> None:
+        self.group, self.arrays, self.cell = group, arrays, cell
         self.slots: dict[Array, int] = {}
         self.scalars: dict[int, int] = {}
         self.terms: dict[Element, Term] = {}
@@ -77,7 +116,7 @@ class _Lowering:
         nodes = [*(element.node for element in self.terms), target]
         is_update = target.primitive in UPDATES
         return Launch(
-            _shared(Kernel(group.loops, stores)),
+            _shared(_within(Kernel(group.loops, stores), self.cell)),
             tuple(self.slots),
             tuple(self.scalars),
             tuple(node.source for node in nodes if node.source is not None),
@@ -114,6 +153,8 @@ class _Lowering:
             return Apply(node.dtype, operands, node.primitive)
         if family is Family.REDUCTION:
             return _reduction(node, step, operands)
+        if node.primitive is primitives.CONCAT:
+            return operands[part_at(node, element.at, self.cell)]
         if node.primitive is primitives.SCAN:
             return Scan(node.dtype, operands, step.loops, node.attributes[1])
         if node.primitive is primitives.ARGSORT:

@@ -29,7 +29,7 @@ def schedule(graph: Graph, donated: frozenset[int] = frozenset(), fused: bool = 
     outputs = tuple(arrays[node] for node in graph.outputs)
     kept = frozenset([*outputs, *(array for array in inputs if inputs[array] not in donated)])
 
-    launches = [lower(group, arrays) for group in fuse(graph, enabled=fused)]
+    launches = [each for group in fuse(graph, enabled=fused) for each in lower(group, arrays)]
     launches = resolve_updates(launches, kept)
     launches = [piece for launch in launches for piece in cut_reductions(launch)]
     return Schedule(tuple(launches), plan_memory(launches, inputs, outputs, kept), outputs)

@@ -224,18 +224,14 @@ class Emitter:
             first = (point * len(banks) + bank) * len(identities)
             return slice(first, first + len(identities))
 
-        factors = _factors(fold)
-        for _ in self._loops(ranges, factors or fold.operands, carry):
+        parts = _parts(fold)
+        for _ in self._loops(ranges, [term for part in parts for term in part.terms], carry):
             is_tail = own is not None and self.addressing.loops[own.loop].lanes == 1
             copies = self.addressing.points_of(self.addressing.copied(fold.loops))
             for copy, (number, point) in itertools.product(copies, enumerate(points)):
                 bank = 0 if own is None else len(banks) - 1 if is_tail else copy.get(own.loop, 0)
                 held = accumulators(number, bank)
-                values = [self._at(term, {**point, **copy}) for term in factors or fold.operands]
-                if factors:
-                    carry[held] = [code.multiply_add(values[0], values[1], carry[held][0])]
-                else:
-                    carry[held] = self._combine(fold.combiner, carry[held], values)
+                carry[held] = self._accumulate(parts, carry[held], {**point, **copy})
                 if each_step is not None:
                     each_step(point, carry[held][0])
         return [
@@ -244,6 +240,17 @@ class Emitter:
             else carry[accumulators(number, 0)]
             for number in range(len(points))
         ]
+
+    def _accumulate(self, parts: Sequence[_Part], totals: list[Value], point: Point) -> list[Value]:
+        updated: list[Value] = []
+        for combiner, terms, is_fused in parts:
+            own = totals[len(updated) : len(updated) + len(combiner.identities)]
+            values = [self._at(term, point) for term in terms]
+            if is_fused:
+                updated.append(self.code.multiply_add(values[0], values[1], own[0]))
+            else:
+                updated += self._combine(combiner, own, values)
+        return updated
 
     def _total(self, fold: Fold, banks: list[list[Value]]) -> list[Value]:
         """Combine banks pairwise, then the lanes of the result, then the scalar tail."""
@@ -271,10 +278,26 @@ class Emitter:
         return [self.code.splat(new, old.lanes) for new, old in zip(combined, left)]
 
 
-def _factors(fold: Fold) -> tuple[Term, ...]:
-    """The two factors of a sum of products, whose accumulator can multiply as it adds."""
-    first = fold.operands[0]
-    is_product = isinstance(first, Apply) and first.primitive is primitives.MULTIPLY
-    if not is_product or fold.dtype.is_narrow_float or isinstance(fold, Scan):
-        return ()
-    return first.operands if fold.combiner == combiners.folding(primitives.ADD, fold.dtype) else ()
+class _Part(NamedTuple):
+    """One of the independent folds within a fold."""
+
+    combiner: Combiner
+    terms: tuple[Term, ...]
+    is_fused: bool
+    """Whether the terms are two factors, which the accumulator multiplies as it adds."""
+
+
+def _parts(fold: Fold) -> list[_Part]:
+    parts, operands = [], iter(fold.operands)
+    for combiner in fold.combiner.parts or [fold.combiner]:
+        terms = tuple(itertools.islice(operands, len(combiner.identities)))
+        first = terms[0]
+        is_fused = (
+            isinstance(first, Apply)
+            and first.primitive is primitives.MULTIPLY
+            and not first.dtype.is_narrow_float
+            and not isinstance(fold, Scan)
+            and combiner == combiners.folding(primitives.ADD, first.dtype)
+        )
+        parts.append(_Part(combiner, first.operands if is_fused else terms, is_fused))
+    return parts

@@ -14,7 +14,7 @@ from tarry.backends.cpu.tiling import Product
 from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, Nest, vectorise
 from tarry.core import sizes
 from tarry.core.sizes import Operation, Size, Symbol, Variable
-from tarry.schedule.indexing import Lookup, typical, variable
+from tarry.schedule.indexing import symbols_that_vary, typical, variable
 from tarry.schedule.kernel import Argument, Kernel, Load, Loops, Ranking, Table
 from tarry.schedule.memory import aligned
 
@@ -157,14 +157,16 @@ class _Abstraction:
         return tuple(map(self.loop, loops))
 
     def size(self, size: Size) -> Size:
-        if not _varies(size):
+        if not symbols_that_vary(size):
             return 0 if size == 0 else self.new(size)
         if size not in self._done:
             # Group the terms by their varying part: what multiplies that part is its stride.
             strides: defaultdict[sizes.Monomial, Size] = defaultdict(int)
             for atoms, coefficient in sizes.terms_of(size):
-                fixed = [atom for atom in atoms if not _varies(atom)]
-                strides[tuple(filter(_varies, atoms))] += sizes.product([coefficient, *fixed])
+                fixed = [atom for atom in atoms if not symbols_that_vary(atom)]
+                strides[tuple(filter(symbols_that_vary, atoms))] += sizes.product(
+                    [coefficient, *fixed]
+                )
             addends = []
             for atoms in sorted(strides, key=repr):
                 stride = strides[atoms]
@@ -178,7 +180,3 @@ class _Abstraction:
         if isinstance(atom, Operation):
             return sizes.OPERATIONS[atom.name](self.size(atom.left), self.size(atom.right))
         return self.loop(atom) if isinstance(atom, Variable) else atom
-
-
-def _varies(size: Size) -> bool:
-    return any(isinstance(symbol, (Variable, Lookup)) for symbol in sizes.symbols_of(size))
