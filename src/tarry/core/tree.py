@@ -91,9 +91,11 @@ def _flatten(
         )
     keys, children = container.open(tree)
     parts: list[Structure] = []
+    leaf_type = None
     for child in children:
-        # Compiled functions flatten their arguments at every call, so leaves skip the recursion.
-        if _container(type(child)) is None:
+        # Compiled functions flatten their arguments at every call, so leaves take a short cut.
+        if type(child) is leaf_type or _container(type(child)) is None:
+            leaf_type = type(child)
             found.append(child)
             parts.append(None)
         else:

@@ -33,7 +33,7 @@ def common_shape(shapes: Sequence[Shape], action: str, operands: Sequence[Any]) 
     """The shape that all of `shapes` broadcast to. `action` and `operands` are for the error."""
     common = shapes[0] if shapes else ()
     for shape in shapes[1:]:
-        if shape == common:
+        if len(shape) <= len(common) and _plainly_fits(shape, common):
             continue
         rank = max(len(shape), len(common))
         padded = [(1,) * (rank - len(each)) + each for each in (common, shape)]
@@ -79,7 +79,10 @@ def stretched(node: Node, shape: Shape) -> Node:
 def order_of(operands: Sequence[Any], rank: int) -> Order:
     """The axes from outermost to innermost in the operands' memory, or None for row-major."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    if rank < 2 or not any(x._view and views.is_permuted(x._view) for x in tensors):
+    for x in tensors:
+        if x._view and views.is_permuted(x._view):
+            break
+    else:
         return None
     ranks = [
         [None] * (rank - len(x._shape)) + views.axis_ranks(x._storage.node.shape, x._view)
@@ -93,9 +96,18 @@ def reordered(shape: Shape, order: Order) -> Shape:
     return shape if order is None else tuple([shape[axis] for axis in order])
 
 
+def _plainly_fits(shape: Shape, target: Shape) -> bool:
+    """Whether `shape` broadcasts to `target` with no guard."""
+    return shape == target or all(
+        size == wanted or size == 1 for size, wanted in zip(reversed(shape), reversed(target))
+    )
+
+
 def stored_in(x: Tensor, shape: Shape, order: Order) -> Node:
     """`x` as it is stored, broadcast to `shape`, with its axes then put in `order`."""
     base, view = record.base_of(x), x._view
+    if order is None and _plainly_fits(x._shape, shape):
+        return build.broadcast(views.read(base, view), shape)
     if x._shape != shape:
         window = stretching(x._shape, shape)
         assert window is not None

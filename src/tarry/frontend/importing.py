@@ -43,6 +43,9 @@ def dtype_of_number(value: Any) -> DType:
 
 def promoted(operands: Sequence[Any]) -> DType:
     """The dtype that some tensors and Python numbers are computed in."""
+    shared = {x._storage.dtype if isinstance(x, Tensor) else None for x in operands}
+    if len(shared) == 1 and (only := shared.pop()) is not None:
+        return only
     described = [
         promotion.Operand(x._storage.dtype, Tier.TENSOR if x._shape else Tier.ZERO_DIMENSIONAL)
         if isinstance(x, Tensor)

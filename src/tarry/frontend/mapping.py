@@ -79,15 +79,18 @@ def mapped(
 
 
 def common_dtype(operands: Sequence[Any], floating: bool = False) -> DType:
-    first = operands[0]
-    is_alone = len(operands) == 1 and isinstance(first, Tensor)
-    dtype = first._storage.dtype if is_alone else importing.promoted(operands)
+    dtype = importing.promoted(operands)
     return current().default_float if floating and not dtype.is_float else dtype
 
 
 def apply(primitive: Primitive, *operands: Any, out: Tensor | None, action: str = "") -> Tensor:
     """One primitive. If it takes only floats, other operands become the default float."""
-    if len(operands) == 2 and (made := quick(primitive, *operands)) is not None:
+    if len(operands) == 1:
+        (x,) = operands
+        if not x._view and x._storage.dtype in primitive.dtypes:
+            node = build.elementwise(primitive, record.read(x))
+            return deliver(record.result(node, x._storage.device), out)
+    elif (made := quick(primitive, *operands)) is not None:
         return deliver(made, out)
     dtype = common_dtype(operands, floating=primitive.dtypes[0].is_float)
     if dtype is bool_:

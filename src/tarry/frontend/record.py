@@ -57,7 +57,7 @@ def base_of(x: Tensor) -> Node:
 
 def stored(x: Tensor) -> Node:
     """The present value of `x`, in the dtype that it is stored as."""
-    return views.read(base_of(x), x._view)
+    return views.read(base_of(x), x._view) if x._view else base_of(x)
 
 
 def read(x: Tensor, dtype: DType | None = None) -> Node:

@@ -31,8 +31,6 @@ from tarry.transforms.snapshot import Snapshot
 # Programs for different sets of donated inputs that one trace keeps.
 MAX_PROGRAMS = 8
 
-_primitive = operator.attrgetter("node.primitive")
-_buffer = operator.attrgetter("node.payload")
 _error = operator.attrgetter("error")
 
 Symbols = dict[Symbol, int]
@@ -169,8 +167,8 @@ class Trace:
         self, call: Call, storages: list[Storage], symbols: Symbols, numbers: list[Any]
     ) -> list[Storage]:
         """Run the program, store what it writes, and return the fresh storages."""
-        if list(map(_primitive, storages)).count(DATA) < len(storages):
-            settle(storages)
+        if pending := [each for each in storages if each.node.primitive is not DATA]:
+            settle(pending)
         donated = frozenset([each for each in self.written if is_sole_holder(storages[each].node)])
         program = self._programs.get(donated) or self._prepare(donated)
         if donated:
@@ -182,20 +180,14 @@ class Trace:
             for position, place in self.computed_scalars:
                 scalars[position] = numbers[place]
 
-        buffers = program.run([*map(_buffer, storages), *self.constants], scalars, symbols)
+        inputs = [each.node.payload for each in storages] + self.constants
+        buffers = program.run(inputs, scalars, symbols)
 
         if call.arrays:
-            buffers = [_owned(buffer) for buffer in buffers]
-        for position, buffer in zip(self.written, buffers[len(self.fresh) :]):
-            storage = storages[position]
-            if position in donated:
-                storage.node.payload = buffer
-            elif buffer.error is None:
-                storage.node = build.data(buffer, storage.node.shape, storage.node.dtype)
-        if call.arrays:
-            for array, tensor in call.arrays.values():
-                if call.storages[tensor._storage] in self.written:
-                    array[...] = tensor.numpy()
+            # A result may be the very memory of a NumPy argument, which its owner can change.
+            buffers = [each if each.is_owned else _owned(each) for each in buffers]
+        if self.written:
+            self._store(call, storages, buffers[len(self.fresh) :], donated)
         for error in filter(None, map(_error, buffers)):
             raise error.with_traceback(None)
         return [
@@ -207,6 +199,20 @@ class Trace:
             )
             for (shape, stored_dtype, dtype), buffer in zip(self.fresh, buffers)
         ]
+
+    def _store(
+        self, call: Call, storages: list[Storage], buffers: list[Buffer], donated: frozenset[int]
+    ) -> None:
+        """Give each written input its new value. Where that failed, keep the old if it is left."""
+        for position, buffer in zip(self.written, buffers):
+            storage = storages[position]
+            if position in donated:
+                storage.node.payload = buffer
+            elif buffer.error is None:
+                storage.node = build.data(buffer, storage.node.shape, storage.node.dtype)
+        for array, tensor in call.arrays.values():
+            if call.storages[tensor._storage] in self.written:
+                array[...] = tensor.numpy()
 
     def _prepare(self, donated: frozenset[int]) -> Prepared:
         program = prepare(self.graph, self.device, donated)
