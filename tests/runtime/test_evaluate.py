@@ -192,6 +192,15 @@ def test_an_accumulator_of_broadcasts_does_not_grow_for_ever():
     assert is_settled(x)
 
 
+def test_a_chain_of_movement_does_not_grow_for_ever():
+    x, depths = data(np.ones((2, 3))), []
+    for _ in range(60):
+        x = build.transpose(x, (1, 0))
+        read(total(x))
+        depths.append(x.depth)
+    assert max(depths) < 20
+
+
 @pytest.mark.parametrize("failure", [MemoryError, KeyboardInterrupt])
 def test_a_failure_before_the_run_leaves_everything_as_it_was(monkeypatch, failure):
     def fail(*arguments):

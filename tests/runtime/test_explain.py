@@ -1,9 +1,10 @@
 import pytest
 
-from tarry.core.device import REFERENCE
+from tarry.core.device import CPU, REFERENCE
 from tarry.core.errors import ArgumentError
 from tarry.core.source import here
 from tarry.ir import build
+from tarry.runtime.backends import KINDS
 from tarry.runtime.explain import explain
 from tests.support.nodes import apply, data, is_settled, read, total
 
@@ -45,3 +46,8 @@ def test_evaluated_data():
 def test_an_unknown_stage_lists_the_valid_ones():
     with pytest.raises(ArgumentError, match=r"no stage 'asm' on the reference .* 'trace', 'ir'"):
         explain([data([1])], REFERENCE, "asm")
+
+
+@pytest.mark.parametrize("stage", KINDS["cpu"].stages)
+def test_the_cpu_has_every_stage_that_is_listed_for_it(stage):
+    assert "add" in explain([apply("add", data([1.0, 2.0]), 1.0)], CPU, stage)

@@ -17,24 +17,29 @@ PRODUCT_ELEMENTS = 1 << 18
 PRODUCT_GROWTH = 16
 # A longer chain is an accumulator, whose history would grow for ever if it were never stored.
 PRODUCT_STEPS = 16
+# Movement is free in a kernel but not in a graph, so an endless chain of it must end somewhere.
+LEAST_COST = 0.5
 
-_REARRANGEMENTS = (primitives.RESHAPE, primitives.TRANSPOSE, primitives.BROADCAST, primitives.SLIDE)
+_EXPANSIONS = (primitives.BROADCAST, primitives.SLIDE)
+_REARRANGEMENTS = (primitives.RESHAPE, primitives.TRANSPOSE, *_EXPANSIONS)
+_VIEWS = (primitives.SLICE, *_REARRANGEMENTS)
 
 
 def worth_keeping(nodes: Sequence[Node], roots: Set[Node], held: Set[Node]) -> set[Node]:
     """The intermediates to store along with `roots`. Operands precede their users in `nodes`."""
-    # Whoever holds a node that is never stored holds, in effect, what it is made from.
     never_stored = _broadcast_products(nodes)
-    never_stored.update(node for node in nodes if node.primitive in _REARRANGEMENTS)
+    never_stored.update(node for node in nodes if node.primitive in _EXPANSIONS)
+    # Whoever holds one of those, or a rearrangement, holds in effect what it is made from.
     wanted = set(held)
     for node in reversed(nodes):
-        if node in wanted and node in never_stored and node not in roots:
+        is_transparent = node in never_stored or node.primitive in _REARRANGEMENTS
+        if is_transparent and node in wanted and node not in roots:
             wanted.update(node.operands)
 
     kept: set[Node] = set()
     # For each node that is not stored: the cost of computing it again, and the bytes of the
     # largest input that would otherwise be freed.
-    costs: dict[Node, int] = {}
+    costs: dict[Node, float] = {}
     pinned: dict[Node, int] = {}
     for node in nodes:
         if node.primitive.family is Family.INPUT and node not in held:
@@ -43,7 +48,7 @@ def worth_keeping(nodes: Sequence[Node], roots: Set[Node], held: Set[Node]) -> s
             continue
         cost = _cost(node) + sum(costs.get(operand, 0) for operand in set(node.operands))
         pins = max(pinned.get(operand, -1) for operand in node.operands)
-        frees_memory = pins >= _bytes(node) and node.primitive is not primitives.SLICE
+        frees_memory = pins >= _bytes(node) and node.primitive not in _VIEWS
         if node in wanted and node not in never_stored and (cost > COSTLY or frees_memory):
             kept.add(node)
         else:
@@ -68,10 +73,10 @@ def _bytes(node: Node) -> int:
     return _elements(node) * node.dtype.itemsize
 
 
-def _cost(node: Node) -> int:
+def _cost(node: Node) -> float:
     if node.primitive.family in (Family.REDUCTION, Family.ASSEMBLY, Family.SWEEP):
         return COSTLY + 1
-    return node.primitive.cost
+    return max(node.primitive.cost, LEAST_COST)
 
 
 def _broadcast_products(nodes: Sequence[Node]) -> set[Node]:

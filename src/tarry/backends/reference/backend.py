@@ -94,7 +94,8 @@ def _region(call: _Call, node: Node, shape: Shape) -> tuple[slice, ...]:
 
 
 def _parameter(call: _Call, node: Node) -> Array:
-    return call.inputs[node.payload].array(call.concrete(node.shape), node.dtype)
+    buffer: Buffer = call.inputs[node.payload]
+    return buffer.array(call.concrete(node.shape), node.dtype)
 
 
 def _scalar(call: _Call, node: Node) -> Array:
@@ -106,7 +107,8 @@ def _scalar(call: _Call, node: Node) -> Array:
 
 def _iota(call: _Call, node: Node) -> Array:
     shape, (axis,) = call.concrete(node.shape), node.attributes
-    return np.arange(shape[axis], dtype=np.int64).reshape(-1, *(1 for _ in shape[axis + 1 :]))
+    positions: Array = np.arange(shape[axis], dtype=np.int64)
+    return np.expand_dims(positions, tuple(range(1, len(shape) - axis)))
 
 
 def _slide(call: _Call, node: Node, x: Array) -> Array:
