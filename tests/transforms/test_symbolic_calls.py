@@ -107,3 +107,17 @@ def test_whether_a_reshape_copies_is_guarded_only_if_it_can_be_seen(on_reference
         writing(x)
         returning(y)[...] = 1
         assert x.tolist() == y.tolist() == [[rows == 1] * 3] * rows
+
+
+def test_numpy_treats_symbolic_numbers_as_the_python_numbers_they_are(on_reference, traces):
+    rooted = ty.compile(lambda a: ty.asarray(np.sqrt(a) * np.float64(3)))
+    assert [(rooted(a).item(), rooted(a).dtype) for a in (4.0, 9.0)] == [
+        (6, ty.float64),
+        (9, ty.float64),
+    ]
+    assert traces() == 1
+    scaled = ty.compile(lambda n: ty.asarray(np.ones(1, np.float32) * n))
+    assert [(scaled(n).item(), scaled(n).dtype) for n in (2, 3)] == [
+        (2, ty.float32),
+        (3, ty.float32),
+    ]

@@ -133,7 +133,8 @@ def node_of(data: Any, dtype: DType | None) -> Node:
     if isinstance(data, (np.ndarray, np.generic)):
         return from_array(np.asarray(data), dtype)
     if isinstance(data, Symbolic):
-        return record.number(data, (), dtype or dtype_of_number(data))
+        own = getattr(data.value, "dtype", dtype_of_number(data))
+        return record.number(data, (), dtype or arguments.dtype(own))
     if is_number(data) or isinstance(data, _SEQUENCES):
         return _from_python(data, dtype)
     array = np.asarray(data)

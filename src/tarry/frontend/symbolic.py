@@ -92,6 +92,13 @@ class Symbolic:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self.pin(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        # Through `__array__` this would be a 64-bit array to NumPy, not a weak Python number.
+        is_plain = method == "__call__" and not keywords
+        if is_plain and all(isinstance(each, (int, float, np.number)) for each in inputs):
+            return on_host(ufunc, *inputs)
+        return getattr(ufunc, method)(*map(concrete, inputs), **keywords)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self.value), (self.pin(),)
 
