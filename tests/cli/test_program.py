@@ -47,11 +47,11 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys):
     assert "needs the package tokenizers" in capsys.readouterr().err
 
 
-def test_a_folder_needs_neither_the_hub_client_nor_rich(tmp_path):
+def test_a_float32_model_in_a_folder_makes_no_slow_import(tmp_path):
     tiny.write_model(tmp_path, "bert")
     script = (
         "import sys; from tarry.cli import main; main(sys.argv[1:]);"
-        "print({'huggingface_hub', 'rich', 'jinja2', 'torch'} & set(sys.modules))"
+        "print({'huggingface_hub', 'rich', 'jinja2', 'ml_dtypes', 'torch'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, "embed", str(tmp_path), "cat"]
     vector, imported = subprocess.check_output(command, text=True).splitlines()

@@ -22,13 +22,14 @@ def test_padding_on_either_side_changes_nothing(bert):
     np.testing.assert_array_equal(other[ids != 0], hidden[ids != 0])
 
 
-def test_new_shapes_reuse_the_forward_pass(bert):
+@pytest.mark.parametrize("mask_for", [np.ones_like, lambda ids: None], ids=["mask", "no mask"])
+def test_new_shapes_reuse_the_forward_pass(bert, mask_for):
     weights, model = bert
-    model(np.ones((2, 3), np.int64)).eval()
-    model(np.ones((4, 7), np.int64)).eval()
+    for ids in (np.ones((2, 3), np.int64), np.ones((4, 7), np.int64)):
+        model(ids, mask_for(ids)).eval()
     before = ty.metrics()
     for ids in ([2, 5, 3], list(range(32)), [4]):
-        tiny.assert_close(model(ids), tiny.bert(weights, ids))
+        tiny.assert_close(model(ids, mask_for(ids)), tiny.bert(weights, ids))
     spent = ty.metrics() - before
     assert (spent.traces, spent.kernels_compiled) == (0, 0)
 

@@ -44,7 +44,6 @@ def read_weights(
     progress: Progress | None = None,
 ) -> dict[str, ty.Tensor]:
     """float32 tensors under their new names. One that `rename` gives no name is never read."""
-    import ml_dtypes  # noqa: F401 (importing it teaches NumPy bfloat16)
     from safetensors import safe_open
 
     with ExitStack() as stack:
@@ -64,6 +63,9 @@ def read_weights(
                         f"Tarry does not implement {header.get_dtype()} weights "
                         f"(it has {', '.join(FLOAT_FORMATS)}), such as {key!r} in {path}"
                     )
+                if header.get_dtype() == "BF16":
+                    # Importing it teaches NumPy bfloat16, and can take longer than a whole load.
+                    import ml_dtypes  # noqa: F401
                 places[name] = (math.prod(header.get_shape()), path, file, key)
 
         weights = {}

@@ -66,12 +66,13 @@ def _grouped_matmul(many: ty.Tensor, few: ty.Tensor) -> ty.Tensor:
 
 
 def _masked(scores: ty.Tensor, mask: ty.Tensor) -> ty.Tensor:
-    pairs = zip(reversed(mask.shape), reversed(scores.shape))
-    if mask.ndim > scores.ndim or not all(size == full or size == 1 for size, full in pairs):
+    try:
+        mask = ty.broadcast_to(mask, scores.shape)
+    except ty.ShapeError:
         raise ty.ShapeError(
             f"an attention mask of shape {mask.shape} does not broadcast to the scores' shape "
             f"{scores.shape}, which is (..., heads, queries, keys)"
-        )
+        ) from None
     if mask.dtype == ty.bool:
         return ty.where(mask, scores, -math.inf)
     if not ty.isdtype(mask.dtype, "real floating"):
