@@ -17,7 +17,7 @@ from tarry.codegen.maths import (
     power,
     trigonometric,
 )
-from tarry.codegen.maths.floats import bits_of
+from tarry.codegen.maths.floats import at_most, bits_of
 from tarry.core.dtypes import float32, float64
 from tests.codegen.harness import TARGETS, random_bits, run
 
@@ -121,7 +121,8 @@ def sampled_error(name, dtype, count, seed=0):
 def _error_against_float64(name):
     def error(x):
         found, true = ROUTINES[name](x).to(float64), ROUTINES[name](x.to(float64))
-        found, true = (x.like(2.0**127).to(float64).min(abs(each)) for each in (found, true))
+        # The cap keeps overflow out of the difference.
+        found, true = (at_most(abs(each), 2.0**127) for each in (found, true))
         binade = (bits_of(true.max(2.0**-126)) & 0x7FF << 52).bitcast(float64)
         return (abs(found - true) / binade * 2.0**23).max(0).to(float32)
 
