@@ -45,7 +45,8 @@ def url(request):
     if request.param == "wheel":
         return request.getfixturevalue("wheel").as_uri()
     # pip clones, so this installs the last commit and not the working tree.
-    return f"git+{CHECKOUT.as_uri()}"
+    # The pip that comes with Python 3.11 refuses such a URL without a host.
+    return CHECKOUT.as_uri().replace("file://", "git+file://localhost", 1)
 
 
 def test_an_installed_copy_generates_text_without_a_c_compiler(url, tmp_path):
