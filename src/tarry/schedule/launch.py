@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tarry.core.dtypes import DType
 from tarry.core.sizes import Size
 from tarry.core.source import Source
+from tarry.ir.node import Node
 from tarry.schedule.kernel import Kernel, Load
 
 
@@ -29,9 +30,14 @@ class Launch(NamedTuple):
     """The array in each of the kernel's slots."""
     scalars: tuple[int, ...] = ()
     """The position among the graph's scalars of each of the kernel's arguments."""
-    sources: tuple[Source, ...] = ()
+    nodes: tuple[Node, ...] = ()
+    """Those that it computes, in whole or in part."""
     base: Array | None = None
     """For an update: the array whose elements the first store's target has to start with."""
+
+    @property
+    def sources(self) -> list[Source]:
+        return [node.source for node in self.nodes if node.source is not None]
 
     @property
     def reads(self) -> list[Array]:

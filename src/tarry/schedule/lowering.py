@@ -119,7 +119,7 @@ class _Lowering:
             _shared(_within(Kernel(group.loops, stores), self.cell)),
             tuple(self.slots),
             tuple(self.scalars),
-            tuple(node.source for node in nodes if node.source is not None),
+            tuple(dict.fromkeys(nodes)),
             self.arrays[target.operands[0]] if is_update else None,
         )
 

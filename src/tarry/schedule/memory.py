@@ -93,7 +93,7 @@ def _reads_in_step(launch: Launch, array: Array, store: Store) -> bool:
 def _copy(source: Array, target: Array, reason: Launch) -> Launch:
     loop = variable("i0", source.count)
     kernel = Kernel((loop,), (Store(1, loop, Load(source.dtype, (), loop, (), 0)),))
-    return Launch(kernel, (source, target), sources=reason.sources[-1:])
+    return Launch(kernel, (source, target), nodes=reason.nodes[-1:])
 
 
 def _staged(launch: Launch) -> list[Launch]:

@@ -25,8 +25,6 @@ FINISHED = 0
 SPINS = 1 << 14
 # Work that is worth the system call that wakes a worker.
 WAKING_WORK = 1 << 16
-# Work after which `run` returns, so that Python sees signals: about 50 ms on two cores.
-UNINTERRUPTED_WORK = 1 << 29
 _THREADS_SHIFT = 48
 
 
@@ -156,8 +154,11 @@ def _share(module: Module, work: Function) -> Function:
 
 
 def _run(module: Module, share: Function) -> None:
-    """`run(pool, table, frame, position)`: returns the position to go on from, or FINISHED."""
-    code = module.function(RUN, [int64] * 4)
+    """`run(pool, table, frame, position, budget)`: run launches until their work reaches `budget`.
+
+    Returns the position to go on from, or FINISHED.
+    """
+    code = module.function(RUN, [int64] * 5)
     pool, table, frame = (code.pointer(address, int64) for address in code.parameters[:3])
     arguments = code.local_array(table.load(), int64)
     scratch = (frame + Frame.ARENA).load() + (frame + Frame.SCRATCH_OFFSET).load()
@@ -189,5 +190,5 @@ def _run(module: Module, share: Function) -> None:
         position += 2 + 3 * count
         has_more = (table + position).load().differs(0)
         state[:] = has_more.choose(position, FINISHED), spent + work
-        again.append(has_more & (state[1] < UNINTERRUPTED_WORK))
+        again.append(has_more & (state[1] < code.parameters[4]))
     code.finish(state[0])

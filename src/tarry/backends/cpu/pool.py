@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import time
 from typing import Any
 
 from tarry.backends.cpu import driver, jit
@@ -13,6 +14,8 @@ from tarry.backends.cpu.target import host_target
 from tarry.backends.protocol import CodeStore
 
 MOST_THREADS = 1024
+# Instructions after which the driver returns, so that Python sees signals: about 50 ms.
+UNINTERRUPTED_WORK = 1 << 29
 
 
 def _python_function(name: str, *parameters: Any) -> Any:
@@ -39,7 +42,7 @@ class Pool:
         # Workers outlive everything, the interpreter included, so their code must as well.
         _python_function("Py_IncRef", ctypes.py_object)(self._library)
         word = ctypes.c_int64
-        signature = ctypes.CFUNCTYPE(word, word, ctypes.c_char_p, ctypes.c_char_p, word)
+        signature = ctypes.CFUNCTYPE(word, word, ctypes.c_char_p, ctypes.c_char_p, word, word)
         self._run = signature(self._library.addresses[driver.RUN])
         self._reset()
         if hasattr(os, "register_at_fork"):
@@ -73,4 +76,12 @@ class Pool:
     def run(self, table: bytes, frame: bytes) -> None:
         position = 1
         while position != driver.FINISHED:
-            position = self._run(self._address, table, frame, position)
+            position = self._run(self._address, table, frame, position, UNINTERRUPTED_WORK)
+
+    def run_timed(self, table: bytes, frame: bytes, timings: list[tuple[int, int]]) -> None:
+        """Run one launch at a time, and note when each starts and ends."""
+        position = 1
+        while position != driver.FINISHED:
+            start = time.perf_counter_ns()
+            position = self._run(self._address, table, frame, position, 0)
+            timings.append((start, time.perf_counter_ns()))

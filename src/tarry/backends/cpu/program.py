@@ -87,7 +87,11 @@ class CpuProgram:
         self._pack = struct.Struct(f"{len(Frame) + len(keys) - len(scalars)}q{''.join(codes)}").pack
 
     def run(
-        self, inputs: Sequence[Buffer], scalars: Sequence[float], sizes: Mapping[Symbol, int]
+        self,
+        inputs: Sequence[Buffer],
+        scalars: Sequence[float],
+        sizes: Mapping[Symbol, int],
+        timings: list[tuple[int, int]] | None = None,
     ) -> list[Buffer]:
         threads = min(options.current().threads, MOST_THREADS) if self._is_parallel else 1
         if threads > self._pool.threads:
@@ -110,8 +114,10 @@ class CpuProgram:
             lost = _lost()
             for number in self._overwritten:
                 inputs[number] = inputs[number].surrender(lost)
-        if self._launches:
+        if self._launches and timings is None:
             self._pool.run(self._table, frame)
+        elif self._launches and timings is not None:
+            self._pool.run_timed(self._table, frame, timings)
         if arena:
             memory_pool.give_back(arena)
         counters.kernels_run += self._launches
