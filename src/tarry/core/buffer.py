@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,8 +83,14 @@ class Buffer:
     @staticmethod
     def copy_of(array: NDArray[Any], dtype: DType) -> Buffer:
         """A copy of `array`, which must hold `dtype` in some byte order."""
-        buffer = Buffer.allocate(array.size * dtype.itemsize)
-        buffer.array(array.shape, dtype)[...] = array
+        buffer = Buffer.allocate(dtype.nbytes(array.size))
+        if dtype.is_packed:
+            halves = array.astype(np.int8).ravel().view(np.uint8) & 0xF
+            packed = np.asarray(buffer)
+            packed[...] = halves[0::2]
+            packed[: array.size // 2] |= halves[1::2] << 4
+        else:
+            buffer.array(array.shape, dtype)[...] = array
         return buffer
 
     @staticmethod
@@ -104,7 +111,16 @@ class Buffer:
         return Buffer(self.address, self.nbytes, owner)
 
     def array(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
-        """A NumPy view of the memory. It holds this buffer, and so keeps it from being reused."""
+        """A NumPy view of the memory. It holds this buffer, and so keeps it from being reused.
+
+        NumPy cannot view packed elements, so of those it is a read-only copy.
+        """
+        if dtype.is_packed:
+            packed = np.asarray(self).view(np.int8)
+            halves = np.stack([packed << 4, packed], axis=-1).ravel()[: math.prod(shape)]
+            unpacked = (halves >> 4).astype(dtype.numpy).reshape(shape)
+            unpacked.flags.writeable = False
+            return unpacked
         return np.asarray(self).view(dtype.numpy).reshape(shape)
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import cache, reduce
+from itertools import combinations
 from typing import NamedTuple
 
 from tarry.core import dtypes
@@ -23,13 +24,27 @@ class Tier(IntEnum):
 
 class Operand(NamedTuple):
     dtype: DType
-    """For a Python number: bool, int64 or the default float."""
+    """For a Python number: bool, int64, the default float or its complex dtype."""
     tier: Tier
 
 
 def category(dtype: DType) -> int:
-    """Bools are below integers, which are below floats."""
-    return 2 if dtype.is_float else 1 if dtype.is_integer else 0
+    """Bools, integers, floats and complex numbers, in ascending order."""
+    return 3 if dtype.is_complex else 2 if dtype.is_float else 1 if dtype.is_integer else 0
+
+
+def _refuse_if_unmixable(left: DType, right: DType) -> None:
+    for one, other in ((left, right), (right, left)):
+        if one is dtypes.uint64 and other.is_signed:
+            raise DTypeError(f"no dtype holds both {left} and {right}: convert one with astype")
+        if one in dtypes.QUANTIZED:
+            raise DTypeError(f"{one} is never promoted, here with {other}: convert one with astype")
+
+
+def _across_tiers(higher: DType, lower: DType) -> DType:
+    if lower.is_complex and higher.is_float:
+        return higher.complex
+    return max(higher, lower, key=category)
 
 
 @cache
@@ -37,6 +52,9 @@ def promote(left: DType, right: DType) -> DType:
     """The array API standard's table, extended across kinds as PyTorch extends it."""
     if left is right:
         return left
+    _refuse_if_unmixable(left, right)
+    if left.is_inexact and right.is_inexact and (left.is_complex or right.is_complex):
+        return promote(left.real, right.real).complex
     if category(left) != category(right):
         return max(left, right, key=category)
     if left.kind is right.kind:
@@ -44,8 +62,6 @@ def promote(left: DType, right: DType) -> DType:
             return dtypes.float32
         return left if left.bits > right.bits else right
     signed, unsigned = (left, right) if left.is_signed else (right, left)
-    if unsigned is dtypes.uint64:
-        raise DTypeError(f"no dtype holds both {left} and {right}: convert one with astype")
     return dtypes.integer(max(signed.bits, 2 * unsigned.bits), signed=True)
 
 
@@ -61,12 +77,15 @@ def _result_type(operands: tuple[Operand, ...], mode: Promotion) -> DType:
             f"{' and '.join(map(str, distinct))} do not mix under promotion='strict': "
             "convert one with astype"
         )
+    tensors = dict.fromkeys(dtype for dtype, tier in operands if tier is not Tier.NUMBER)
+    for left, right in combinations(tensors, 2):
+        _refuse_if_unmixable(left, right)
     # Highest kind first, so that the answer does not depend on the operands' order.
     results = [
         reduce(promote, sorted(tiers[tier], key=category, reverse=True))
         for tier in sorted(tiers, reverse=True)
     ]
-    return max(results, key=category)
+    return reduce(_across_tiers, results)
 
 
 def result_type(operands: Iterable[Operand], mode: Promotion) -> DType:
