@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from tarry.core import sizes
 from tarry.core.buffer import Buffer
-from tarry.core.dtypes import DType, bool_, int64
-from tarry.core.sizes import Shape, Size
+from tarry.core.dtypes import DType, bool_, int64, uint8
+from tarry.core.sizes import Shape, Size, Symbol
+from tarry.core.source import here
 from tarry.ir import primitives
 from tarry.ir.literal import Literal
 from tarry.ir.node import Node
@@ -52,7 +53,7 @@ def iota(shape: Shape, axis: int) -> Node:
 
 
 def elementwise(primitive: Primitive, *operands: Node) -> Node:
-    """Any element-wise primitive but the two casts. `select` takes its condition first."""
+    """Any element-wise primitive but the five below. `select` takes its condition first."""
     last = operands[-1]
     return Node(
         primitive, operands, (), last.shape, bool_ if primitive.is_predicate else last.dtype
@@ -66,6 +67,19 @@ def convert(x: Node, dtype: DType) -> Node:
 def bitcast(x: Node, dtype: DType) -> Node:
     """The same bits as another dtype of the same width."""
     return x if x.dtype is dtype else Node(primitives.BITCAST, (x,), (), x.shape, dtype)
+
+
+def real(x: Node) -> Node:
+    return Node(primitives.REAL, (x,), (), x.shape, x.dtype.real)
+
+
+def imag(x: Node) -> Node:
+    return Node(primitives.IMAG, (x,), (), x.shape, x.dtype.real)
+
+
+def complex_(real: Node, imag: Node) -> Node:
+    """Complex numbers from their parts, which are both float32 or both float64."""
+    return Node(primitives.COMPLEX, (real, imag), (), real.shape, real.dtype.complex)
 
 
 def reshape(x: Node, shape: Shape) -> Node:
@@ -112,10 +126,11 @@ def gather(table: Node, indices: Sequence[Node], axes: tuple[int, ...]) -> Node:
     return Node(primitives.GATHER, (table, *indices), (axes,), indices[0].shape + rest, table.dtype)
 
 
-def check_index(indices: Node, extent: Size, axis: int) -> Node:
+def check_index(indices: Node, extent: Size, axis: int | str) -> Node:
     """The int64 `indices`. What depends on them fails unless `-extent <= index < extent`.
 
-    `axis` is only for the message, which also names this node's source.
+    `axis` is only for the message, which also names this node's source. A str in its
+    place is the whole message, for numbers that are not indices to the user.
     """
     return Node(primitives.CHECK_INDEX, (indices,), (extent, axis), indices.shape, int64)
 
@@ -173,3 +188,34 @@ def scan(x: Node, axis: int, combiner: Combiner) -> Node:
 def argsort(keys: Node) -> Node:
     """The int64 positions that put unsigned `keys` in order along the last axis. It is stable."""
     return Node(primitives.ARGSORT, (keys,), (), keys.shape, int64)
+
+
+def host_call(
+    name: str,
+    operands: Sequence[Node],
+    settings: tuple[tuple[str, Any], ...],
+    results: Sequence[tuple[Shape, DType]],
+) -> tuple[Node, ...]:
+    """The results of one of the `HOST_FUNCTIONS`, given the keywords in `settings`.
+
+    They are cut from one node that holds all their bytes, so the function runs once even if they
+    are read one by one. What depends on them fails if the function raises.
+    """
+    offsets: list[Size] = [0]
+    for shape, dtype in results:
+        offsets.append(offsets[-1] + dtype.nbytes(sizes.product(shape)))
+    attributes = (name, settings, tuple((shape, dtype) for shape, dtype in results))
+    call = Node(primitives.HOST_CALL, tuple(operands), attributes, (offsets[-1],), uint8)
+    call.source = here()
+    return tuple(
+        Node(primitives.HOST_RESULT, (call,), (offset,), shape, dtype)
+        for offset, (shape, dtype) in zip(offsets, results)
+    )
+
+
+def measure(count: Node, symbol: Symbol) -> Node:
+    """The 0-d int64 `count`, whose value `symbol` has in every node made after this one.
+
+    Some output must depend on it, or it is not part of the graph.
+    """
+    return Node(primitives.MEASURE, (count,), (symbol,), (), int64)

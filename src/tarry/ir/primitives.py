@@ -7,7 +7,19 @@ Primitives are strict: operands already agree in shape and dtype. Passes switch 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tarry.core.dtypes import ALL, FLOATS, INTEGERS, NUMBERS, UNSIGNED, DType, bool_
+from tarry.core import dtypes
+from tarry.core.dtypes import (
+    ALL,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    ORDERED,
+    REALS,
+    UNSIGNED,
+    DType,
+    bool_,
+)
 
 
 class Family(Enum):
@@ -25,6 +37,8 @@ class Family(Enum):
     """The result has the operand's shape, and each element depends on a whole line of it."""
     CHECK = auto()
     """Passes its operand through, and fails whatever depends on it if a condition is broken."""
+    HOST = auto()
+    """Python runs it between two programs, so no back end sees it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,8 +76,8 @@ def _elementwise(name: str, arity: int, dtypes: tuple[DType, ...], cost: int = 1
     return _define(name, Family.ELEMENTWISE, arity, dtypes, cost)
 
 
-def _comparison(name: str) -> Primitive:
-    return _define(name, Family.ELEMENTWISE, 2, cost=1, is_predicate=True)
+def _comparison(name: str, dtypes: tuple[DType, ...] = ALL) -> Primitive:
+    return _define(name, Family.ELEMENTWISE, 2, dtypes, cost=1, is_predicate=True)
 
 
 _BITS = (bool_, *INTEGERS)
@@ -77,20 +91,20 @@ SIZE = _define("size", Family.GENERATOR, 0)
 IOTA = _define("iota", Family.GENERATOR, 0)
 
 CONVERT = _elementwise("convert", 1, ALL, cost=0)
-BITCAST = _elementwise("bitcast", 1, NUMBERS, cost=0)
+BITCAST = _elementwise("bitcast", 1, REALS, cost=0)
 SELECT = _elementwise("select", 3, ALL)
 
 NEGATE = _elementwise("negate", 1, NUMBERS)
-ABS = _elementwise("abs", 1, NUMBERS)
+ABS = _elementwise("abs", 1, REALS)
 ADD = _elementwise("add", 2, NUMBERS)
 SUBTRACT = _elementwise("subtract", 2, NUMBERS)
 MULTIPLY = _elementwise("multiply", 2, NUMBERS)
-DIVIDE = _elementwise("divide", 2, FLOATS, cost=5)
-FLOOR_DIVIDE = _elementwise("floor_divide", 2, NUMBERS, cost=40)
-REMAINDER = _elementwise("remainder", 2, NUMBERS, cost=40)
+DIVIDE = _elementwise("divide", 2, INEXACT, cost=5)
+FLOOR_DIVIDE = _elementwise("floor_divide", 2, REALS, cost=40)
+REMAINDER = _elementwise("remainder", 2, REALS, cost=40)
 POWER = _elementwise("power", 2, NUMBERS, cost=80)
-MAXIMUM = _elementwise("maximum", 2, ALL, cost=2)
-MINIMUM = _elementwise("minimum", 2, ALL, cost=2)
+MAXIMUM = _elementwise("maximum", 2, ORDERED, cost=2)
+MINIMUM = _elementwise("minimum", 2, ORDERED, cost=2)
 
 NOT = _elementwise("not", 1, _BITS)
 AND = _elementwise("and", 2, _BITS)
@@ -101,34 +115,38 @@ SHIFT_RIGHT = _elementwise("shift_right", 2, INTEGERS, cost=2)
 
 EQUAL = _comparison("equal")
 NOT_EQUAL = _comparison("not_equal")
-LESS = _comparison("less")
-LESS_EQUAL = _comparison("less_equal")
+LESS = _comparison("less", ORDERED)
+LESS_EQUAL = _comparison("less_equal", ORDERED)
 
 FLOOR = _elementwise("floor", 1, FLOATS)
 CEIL = _elementwise("ceil", 1, FLOATS)
 TRUNC = _elementwise("trunc", 1, FLOATS)
 ROUND = _elementwise("round", 1, FLOATS)
-SQRT = _elementwise("sqrt", 1, FLOATS, cost=6)
-EXP = _elementwise("exp", 1, FLOATS, cost=16)
-EXPM1 = _elementwise("expm1", 1, FLOATS, cost=20)
-LOG = _elementwise("log", 1, FLOATS, cost=24)
-LOG1P = _elementwise("log1p", 1, FLOATS, cost=30)
-LOG2 = _elementwise("log2", 1, FLOATS, cost=24)
-LOG10 = _elementwise("log10", 1, FLOATS, cost=24)
-SIN = _elementwise("sin", 1, FLOATS, cost=24)
-COS = _elementwise("cos", 1, FLOATS, cost=24)
-TAN = _elementwise("tan", 1, FLOATS, cost=32)
-ASIN = _elementwise("asin", 1, FLOATS, cost=28)
-ACOS = _elementwise("acos", 1, FLOATS, cost=28)
-ATAN = _elementwise("atan", 1, FLOATS, cost=28)
+SQRT = _elementwise("sqrt", 1, INEXACT, cost=6)
+EXP = _elementwise("exp", 1, INEXACT, cost=16)
+EXPM1 = _elementwise("expm1", 1, INEXACT, cost=20)
+LOG = _elementwise("log", 1, INEXACT, cost=24)
+LOG1P = _elementwise("log1p", 1, INEXACT, cost=30)
+LOG2 = _elementwise("log2", 1, INEXACT, cost=24)
+LOG10 = _elementwise("log10", 1, INEXACT, cost=24)
+SIN = _elementwise("sin", 1, INEXACT, cost=24)
+COS = _elementwise("cos", 1, INEXACT, cost=24)
+TAN = _elementwise("tan", 1, INEXACT, cost=32)
+ASIN = _elementwise("asin", 1, INEXACT, cost=28)
+ACOS = _elementwise("acos", 1, INEXACT, cost=28)
+ATAN = _elementwise("atan", 1, INEXACT, cost=28)
 ATAN2 = _elementwise("atan2", 2, FLOATS, cost=40)
-SINH = _elementwise("sinh", 1, FLOATS, cost=32)
-COSH = _elementwise("cosh", 1, FLOATS, cost=24)
-TANH = _elementwise("tanh", 1, FLOATS, cost=20)
-ASINH = _elementwise("asinh", 1, FLOATS, cost=48)
-ACOSH = _elementwise("acosh", 1, FLOATS, cost=48)
-ATANH = _elementwise("atanh", 1, FLOATS, cost=40)
+SINH = _elementwise("sinh", 1, INEXACT, cost=32)
+COSH = _elementwise("cosh", 1, INEXACT, cost=24)
+TANH = _elementwise("tanh", 1, INEXACT, cost=20)
+ASINH = _elementwise("asinh", 1, INEXACT, cost=48)
+ACOSH = _elementwise("acosh", 1, INEXACT, cost=48)
+ATANH = _elementwise("atanh", 1, INEXACT, cost=40)
 ERF = _elementwise("erf", 1, FLOATS, cost=28)
+
+REAL = _elementwise("real", 1, dtypes.COMPLEX, cost=0)
+IMAG = _elementwise("imag", 1, dtypes.COMPLEX, cost=0)
+COMPLEX = _elementwise("complex", 2, FLOATS, cost=0)
 
 RESHAPE = _define("reshape", Family.MOVEMENT, 1)
 TRANSPOSE = _define("transpose", Family.MOVEMENT, 1)
@@ -148,3 +166,7 @@ SCAN = _define("scan", Family.SWEEP, 1)
 ARGSORT = _define("argsort", Family.SWEEP, 1, UNSIGNED)
 
 CHECK_INDEX = _define("check_index", Family.CHECK, 1)
+
+HOST_CALL = _define("host_call", Family.HOST, None)
+HOST_RESULT = _define("host_result", Family.HOST, 1)
+MEASURE = _define("measure", Family.HOST, 1)

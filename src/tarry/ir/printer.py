@@ -18,6 +18,8 @@ _ATTRIBUTE_NAMES = {
     primitives.SCAN: ("axis", "combiner"),
     primitives.REDUCE: ("axes", "combiner", "result"),
     primitives.CHECK_INDEX: ("extent", "axis"),
+    primitives.HOST_CALL: ("function", "settings"),
+    primitives.HOST_RESULT: ("start",),
 }
 
 

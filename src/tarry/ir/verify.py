@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 
 from tarry.core import sizes
 from tarry.core.buffer import Buffer
-from tarry.core.dtypes import bool_, int64
+from tarry.core.dtypes import DType, bool_, int64, uint8
 from tarry.core.sizes import Shape, Size
 from tarry.ir import primitives
 from tarry.ir.combiners import Combiner
 from tarry.ir.graph import Graph
+from tarry.ir.host_functions import HOST_FUNCTIONS
 from tarry.ir.literal import Literal
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family, Primitive
@@ -112,7 +113,7 @@ def _require_accumulators(combiner: Combiner, operands: Sequence[Node]) -> None:
 
 def _data(node: Node) -> None:
     _require(isinstance(node.payload, Buffer), "it has no buffer")
-    expected = sizes.product(node.shape) * node.dtype.itemsize
+    expected = node.dtype.nbytes(sizes.product(node.shape))
     _require(not _differ(node.payload.nbytes, expected), "its buffer has the wrong size")
 
 
@@ -164,6 +165,13 @@ def _select(node: Node) -> None:
         _require_shape(operand.shape, node.shape)
     _require(node.operands[0].dtype is bool_, "its condition is not bool")
     _require_dtype(node, *node.operands[1:])
+
+
+def _require_parts(whole: Node, *parts: Node) -> None:
+    _require(whole.dtype.is_complex, "it is not complex")
+    for part in parts:
+        _require_shape(part.shape, whole.shape)
+        _require(part.dtype is whole.dtype.real, "a part has another dtype")
 
 
 def _reshape(node: Node) -> None:
@@ -289,6 +297,34 @@ def _check_index(node: Node) -> None:
     _require_shape(indices.shape, node.shape)
 
 
+def _host_call(node: Node) -> None:
+    name, settings, results = node.attributes
+    _require(name in HOST_FUNCTIONS, "there is no such function")
+    function = HOST_FUNCTIONS[name]
+    _require(len(node.operands) == function.arity, "it has the wrong number of operands")
+    _require(all(key in function.keywords for key, _ in settings), "there is no such setting")
+    for shape, dtype in results:
+        _require(all(map(_is_size, shape)) and isinstance(dtype, DType), "a result has no type")
+    _require(node.dtype is uint8, "it is not uint8")
+    nbytes = sizes.total(dtype.nbytes(sizes.product(shape)) for shape, dtype in results)
+    _require_shape(node.shape, (nbytes,))
+
+
+def _host_result(node: Node) -> None:
+    (packed,), (start,) = node.operands, node.attributes
+    _require(packed.dtype is uint8 and len(packed.shape) == 1, "it is not cut from bytes")
+    _require(_is_size(start), "its start is not a size")
+    stop = start + node.dtype.nbytes(sizes.product(node.shape))
+    _require(not _below(start, 0) and not _below(packed.shape[0], stop), "it is out of bounds")
+
+
+def _measure(node: Node) -> None:
+    (count,), (symbol,) = node.operands, node.attributes
+    _require(count.dtype is int64 and node.dtype is int64, "it is not int64")
+    _require(count.shape == node.shape == (), "it is not one number")
+    _require(isinstance(symbol, sizes.Symbol), "it has no symbol")
+
+
 RULES: dict[Primitive, Callable[[Node], None]] = {
     **{
         primitive: _elementwise
@@ -304,6 +340,9 @@ RULES: dict[Primitive, Callable[[Node], None]] = {
     primitives.CONVERT: _convert,
     primitives.BITCAST: _bitcast,
     primitives.SELECT: _select,
+    primitives.REAL: lambda node: _require_parts(node.operands[0], node),
+    primitives.IMAG: lambda node: _require_parts(node.operands[0], node),
+    primitives.COMPLEX: lambda node: _require_parts(node, *node.operands),
     primitives.RESHAPE: _reshape,
     primitives.TRANSPOSE: _transpose,
     primitives.BROADCAST: _broadcast,
@@ -318,4 +357,7 @@ RULES: dict[Primitive, Callable[[Node], None]] = {
     primitives.SCAN: _scan,
     primitives.ARGSORT: _argsort,
     primitives.CHECK_INDEX: _check_index,
+    primitives.HOST_CALL: _host_call,
+    primitives.HOST_RESULT: _host_result,
+    primitives.MEASURE: _measure,
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tarry.backends.protocol import Backend
 from tarry.core.device import Device
+from tarry.ir.graph import Graph
 
 # The imports below are deferred: a back end brings its compiler, and `import tarry` must be quick.
 
@@ -28,10 +29,12 @@ class Kind(NamedTuple):
     make: Callable[[], Backend]
     stages: tuple[str, ...]
     """What its back end can explain."""
+    passes: tuple[Callable[[Graph], Graph], ...] = ()
+    """Rewrites, in order, of what its back end cannot compute. Each keeps a graph simple."""
 
 
 KINDS = {
-    "cpu": Kind(_cpu, ("kernels", "llvm", "asm")),
+    "cpu": Kind(_cpu, ("kernels", "llvm", "asm"), passes=()),
     "reference": Kind(_reference, ()),
 }
 

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 LIMIT_BYTES = 256 << 20
@@ -18,6 +20,8 @@ LIMIT_BYTES = 256 << 20
 # share of the limit, so that a write need only look at a few hundred files.
 _SHARDS = 256
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# A key, or the temporary file that is written before it is renamed to one.
+_NAME = re.compile(r"[0-9a-f]+(\w+\.partial)?")
 
 
 def default_folder() -> Path:
@@ -69,8 +73,18 @@ class DiskCache:
 
     def usage(self) -> tuple[int, int]:
         """The number of files, and their bytes."""
-        sizes = [size for shard in self._kernels.glob("??") for _, size, _ in _files(shard)]
+        sizes = [size for shard in self._shards() for _, size, _ in _files(shard)]
         return len(sizes), sum(sizes)
+
+    def clear(self) -> tuple[int, int]:
+        """Remove the cache's own files and no others. Returns their number and their bytes."""
+        usage = self.usage()
+        for shard in self._shards():
+            _trim(shard, -1)
+        return usage
+
+    def _shards(self) -> Iterator[Path]:
+        return self._kernels.glob("[0-9a-f][0-9a-f]")
 
     def _path(self, key: str) -> Path:
         return self._kernels / key[:2] / key
@@ -94,7 +108,7 @@ def _files(shard: Path) -> list[tuple[int, int, str]]:
         for entry in entries:
             # Another process may remove a file at any moment.
             with contextlib.suppress(OSError):
-                if entry.name.startswith(shard.name):
+                if entry.name.startswith(shard.name) and _NAME.fullmatch(entry.name):
                     status = entry.stat()
                     found.append((status.st_mtime_ns, status.st_size, entry.path))
     return found

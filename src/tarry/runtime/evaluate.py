@@ -14,9 +14,9 @@ from tarry.core.device import Device
 from tarry.core.errors import TraceError
 from tarry.ir.graph import Capture, Graph, in_order
 from tarry.ir.node import Node
-from tarry.ir.primitives import CHECK_INDEX, DATA, PARAMETER, SIZE
+from tarry.ir.primitives import DATA, PARAMETER, SIZE
 from tarry.runtime import holders, retention
-from tarry.runtime.programs import Prepared, prepare
+from tarry.runtime.programs import FALLIBLE, Prepared, prepare
 
 # The cache is limited by the nodes of its programs. Machine code makes even the smallest
 # program weigh something, so that about a thousand small ones fit.
@@ -78,7 +78,7 @@ class _Entry:
     def __init__(self, key: Hashable, nodes: Sequence[Node]) -> None:
         self.key = key
         self.unheld_counts = holders.unheld_counts(nodes)
-        self.checks = [each for each, node in enumerate(nodes) if node.primitive is CHECK_INDEX]
+        self.checks = [each for each, node in enumerate(nodes) if node.primitive in FALLIBLE]
         self.plans: dict[tuple[bool, ...], Plan] = {}
         self.programs: dict[tuple[tuple[int, ...], frozenset[int]], Prepared] = {}
 

@@ -11,6 +11,7 @@ from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
 from tarry.ir.printer import format_graph
+from tarry.passes.index_checks import expose_index_ranges
 from tarry.runtime import holders
 from tarry.runtime.backends import KINDS, backend_for
 from tarry.runtime.evaluate import Plan, Recording, graph_lock
@@ -29,6 +30,7 @@ def explain(nodes: Sequence[Node], device: Device, stage: str) -> str:
         if stage == "trace":
             return format_graph(Graph.of(nodes), recorded=True)
         graph, donated = _planned(nodes)
+    graph = lower(expose_index_ranges(graph), device)
     if stage == "ir":
         return format_graph(graph)
     text = backend_for(device).explain(graph, donated, options.current().fuse, stage)
@@ -41,4 +43,4 @@ def _planned(nodes: Sequence[Node]) -> tuple[Graph, frozenset[int]]:
     recording = Recording(pending or nodes)
     is_held = recording.census.held(recording.nodes, holders.unheld_counts(recording.nodes))
     plan = Plan.of(recording, is_held)
-    return lower(plan.graph(recording)), plan.donated(recording)
+    return plan.graph(recording), plan.donated(recording)

@@ -10,6 +10,7 @@ import operator
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from tarry.core.buffer import Buffer
 from tarry.ir.node import Node
@@ -62,3 +63,28 @@ def is_sole_holder(node: Node) -> bool:
     """
     # One reference is the holder's, and one is this function's argument.
     return _counts([node]) == [_LISTED + 2] and owns_buffer(node)
+
+
+class Holder(Protocol):
+    node: Node
+
+
+_node_of = operator.attrgetter("node")
+_payload_of = operator.attrgetter("payload")
+
+
+def sole_holders(holders: Sequence[Holder]) -> list[bool]:
+    """`is_sole_holder(holder.node)` for each of `holders`, at a fraction of the cost."""
+    nodes: list[Node] = list(map(_node_of, holders))
+    node_counts = _counts(nodes)
+    buffers: list[Buffer] = list(map(_payload_of, nodes))
+    alone = _LISTED + 1
+    return [
+        node_count == buffer_count == alone
+        and node.primitive is DATA
+        and buffer.is_owned
+        and buffer.error is None
+        for node, buffer, node_count, buffer_count in zip(
+            nodes, buffers, node_counts, _counts(buffers)
+        )
+    ]

@@ -11,7 +11,7 @@ from tarry.core import options
 from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.core.dtypes import int64
-from tarry.core.errors import IndexingError
+from tarry.core.errors import ArgumentError, EvaluationError, IndexingError
 from tarry.core.metrics import counters
 from tarry.core.sizes import Symbol, evaluate
 from tarry.core.source import Source
@@ -21,20 +21,41 @@ from tarry.ir.node import Node
 from tarry.ir.verify import verify
 from tarry.passes.index_checks import expose_index_ranges
 from tarry.passes.simplify import simplify
-from tarry.runtime.backends import backend_for
+from tarry.runtime.backends import KINDS, backend_for
+from tarry.runtime.pipeline import Pipeline
+from tarry.runtime.segments import needs_host
+
+# The primitives whose operands can make them fail.
+FALLIBLE = (primitives.CHECK_INDEX, primitives.HOST_CALL)
 
 
-def lower(graph: Graph) -> Graph:
-    """The graph as a back end receives it."""
-    verify(graph)
-    lowered = simplify(expose_index_ranges(graph))
+class HostError(EvaluationError, np.linalg.LinAlgError):
+    """A decomposition, a solver or a transform refused its operands."""
+
+
+def lower(graph: Graph, device: Device) -> Graph:
+    """A graph with no index checks or host nodes, as the device's back end receives it."""
+    lowered = simplify(graph)
+    for rewrite in KINDS[device.kind].passes:
+        lowered = rewrite(lowered)
     verify(lowered)
     return lowered
 
 
 def prepare(graph: Graph, device: Device, donated: frozenset[int] = frozenset()) -> Prepared:
     """Compile `graph` under the options in force. It may overwrite the `donated` inputs."""
-    program = backend_for(device).compile(lower(graph), donated, options.current().fuse)
+    verify(graph)
+    backend, fuse = backend_for(device), options.current().fuse
+
+    def compile_segment(segment: Graph, given: frozenset[int]) -> Program:
+        return backend.compile(lower(segment, device), given, fuse)
+
+    exposed = expose_index_ranges(graph)
+    program: Program | Pipeline
+    if needs_host(graph):
+        program = Pipeline(exposed, donated, compile_segment)
+    else:
+        program = compile_segment(exposed, donated)
     counters.programs_built += 1
     return Prepared(graph, program)
 
@@ -42,25 +63,26 @@ def prepare(graph: Graph, device: Device, donated: frozenset[int] = frozenset())
 class Prepared:
     """A compiled graph. Any number of threads may run it at once."""
 
-    __slots__ = ("_checks", "_graph", "_program")
+    __slots__ = ("_checks", "_fallible", "_graph", "_program")
 
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, program: Program | Pipeline) -> None:
         # Errors follow the graph as it was written, so no pass can change whom they reach.
         self._graph = graph
         self._program = program
+        self._fallible = [node for node in graph.nodes if node.primitive in FALLIBLE]
         self._checks = [node for node in graph.nodes if node.primitive is primitives.CHECK_INDEX]
 
     def run(
         self,
         inputs: Sequence[Buffer],
         scalars: Sequence[float],
-        sizes: Mapping[Symbol, int],
+        sizes: dict[Symbol, int],
         sources: Sequence[Source | None] | None = None,
     ) -> list[Buffer]:
         """One buffer for each output, with `error` set on those that depend on a failure.
 
-        `sources` gives the line of each `check_index` in order, for a call that was recorded
-        somewhere other than the graph was.
+        `sizes` gains the value of each symbol that the graph measures. `sources` gives the line of
+        each `FALLIBLE` node in order, for a call that was recorded elsewhere than the graph was.
         """
         failures: dict[Node, Exception] = {}
         for buffer in inputs:
@@ -69,13 +91,23 @@ class Prepared:
                 # A failed buffer may have lost its memory. The other outputs are still wanted.
                 inputs = [each if each.error is None else _zeros(each.nbytes) for each in inputs]
                 break
-        outputs = self._program.run(inputs, scalars, sizes)
+        if isinstance(self._program, Pipeline):
+            outputs, complaints = self._program.run(inputs, scalars, sizes)
+            calls = [node for node in self._fallible if node.primitive is primitives.HOST_CALL]
+            for call, complaint in zip(calls, complaints):
+                if complaint is not None:
+                    failures[call] = HostError(complaint, source=self._source(call, sources))
+        else:
+            outputs = self._program.run(inputs, scalars, sizes)
         counters.programs_run += 1
         if self._checks:
             count = len(self._graph.outputs)
             outputs, ranges = outputs[:count], outputs[count:]
             failures.update(self._failed_checks(ranges, sizes, sources))
         return self._spread(failures, outputs) if failures else outputs
+
+    def _source(self, node: Node, sources: Sequence[Source | None] | None) -> Source | None:
+        return node.source if sources is None else sources[self._fallible.index(node)]
 
     def _failed_inputs(self, inputs: Sequence[Buffer]) -> dict[Node, Exception]:
         return {
@@ -95,13 +127,10 @@ class Prepared:
         ends = [int(buffer.array((), int64)) for buffer in ranges]
         for position, check in enumerate(self._checks):
             least, greatest = ends[2 * position : 2 * position + 2]
-            extent, axis = evaluate(check.attributes[0], sizes), check.attributes[1]
+            extent = evaluate(check.attributes[0], sizes)
             if greatest >= extent or least < -extent:
                 index = greatest if greatest >= extent else least
-                failures[check] = IndexingError(
-                    f"index {index} is out of bounds for axis {axis} with size {extent}",
-                    source=check.source if sources is None else sources[position],
-                )
+                failures[check] = index_error(check, index, extent, self._source(check, sources))
         return failures
 
     def _spread(self, failures: dict[Node, Exception], outputs: Sequence[Buffer]) -> list[Buffer]:
@@ -115,6 +144,15 @@ class Prepared:
             _failed(buffer, failures[node]) if node in failures else buffer
             for node, buffer in zip(self._graph.outputs, outputs)
         ]
+
+
+def index_error(check: Node, index: int, extent: int, source: Source | None) -> Exception:
+    """What a `check_index` node fails with."""
+    axis = check.attributes[1]
+    if isinstance(axis, str):
+        return ArgumentError(axis, source=source)
+    message = f"index {index} is out of bounds for axis {axis} with size {extent}"
+    return IndexingError(message, source=source)
 
 
 def _zeros(nbytes: int) -> Buffer:

@@ -70,11 +70,11 @@ def _elements(node: Node) -> int:
 
 
 def _bytes(node: Node) -> int:
-    return _elements(node) * node.dtype.itemsize
+    return node.dtype.nbytes(_elements(node))
 
 
 def _cost(node: Node) -> float:
-    if node.primitive.family in (Family.REDUCTION, Family.ASSEMBLY, Family.SWEEP):
+    if node.primitive.family in (Family.REDUCTION, Family.ASSEMBLY, Family.SWEEP, Family.HOST):
         return COSTLY + 1
     return max(node.primitive.cost, LEAST_COST)
 

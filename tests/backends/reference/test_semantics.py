@@ -44,7 +44,13 @@ def edges(dtype):
 
 def test_every_primitive_that_reaches_a_back_end_has_a_rule():
     others = {each for each in primitives.BY_NAME.values() if each.family is not Family.ELEMENTWISE}
-    assert others - backend.RULES.keys() == {primitives.DATA, primitives.CHECK_INDEX}
+    assert others - backend.RULES.keys() == {
+        primitives.DATA,
+        primitives.CHECK_INDEX,
+        primitives.HOST_CALL,
+        primitives.HOST_RESULT,
+        primitives.MEASURE,
+    }
 
 
 @pytest.mark.parametrize("primitive", ELEMENTWISE, ids=repr)
