@@ -2,26 +2,40 @@
 
 They pass for `int` and `float`, but are not subclasses: C code would then read their values
 without leaving a guard. Arithmetic stays symbolic. Whatever lets Python see a value is guarded.
-One that outlives its trace is simply the value that it had.
+One that outlives its trace is simply the value that it had. An open size (see `core.guards`) has
+no value to show, so looking at one is an error.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, cast
 
 import numpy as np
 
 from tarry.core import guards, sizes
-from tarry.core.guards import Guards
-from tarry.core.sizes import Expression, Size
+from tarry.core.errors import TraceError
+from tarry.core.guards import Guards, Place, Step
+from tarry.core.sizes import Expression, Size, Symbol
+from tarry.core.source import PACKAGE_FOLDER
+from tarry.ir import build
+from tarry.ir.graph import in_order
+from tarry.ir.node import Node
+from tarry.ir.primitives import DATA
 
 Binary = Callable[[Any, Any], Any]
 
 # Higher powers are worked out on the host rather than multiplied out.
 _MAX_DEGREE = 8
+# Up to here a float64 holds every integer.
+_EXACT = 1 << 53
+# A float such as 0.75, whose numerator and denominator are at most this, scales a size exactly.
+_MAX_FRACTION = 1 << 10
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le)
 
 
 def _forward(function: Binary) -> Binary:
@@ -56,6 +70,11 @@ class Symbolic:
         """Where it is among the numbers that the host works out for each call."""
         raise NotImplementedError
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it depends on an open size, so that `value` is only an example."""
+        raise NotImplementedError
+
     def pin(self) -> Any:
         """The value, which the trace is from now on specialised to."""
         raise NotImplementedError
@@ -72,10 +91,17 @@ class Symbolic:
     __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)
 
     __hash__ = _inspecting(hash)
-    __repr__ = _inspecting(repr)
-    __format__ = _inspecting(format)
     __float__ = _inspecting(float)
     __complex__ = _inspecting(complex)
+
+    def __repr__(self) -> str:
+        return self._formula() if self.is_open else repr(self.pin())
+
+    def __format__(self, style: str) -> str:
+        return self._formula() if self.is_open else format(self.pin(), style)
+
+    def _formula(self) -> str:
+        return "a fraction of a size"
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -122,6 +148,13 @@ class SymbolicInt(Symbolic):
     def place(self) -> int:
         return self.guards.place_of(self._size)
 
+    @property
+    def is_open(self) -> bool:
+        return not self.guards.open.isdisjoint(self._size.symbols)
+
+    def _formula(self) -> str:
+        return repr(self._size)
+
     def pin(self) -> int:
         with guards.noting(self.guards):
             return guards.pin(self._size)
@@ -138,7 +171,7 @@ class SymbolicInt(Symbolic):
         return 0 - self
 
     def __abs__(self) -> Any:
-        return self if self >= 0 else -self
+        return exposed(guards.maximum(size_of(self), -size_of(self)))
 
     def __round__(self, digits: int | None = None) -> Any:
         return self if digits is None else round(self.pin(), digits)
@@ -147,10 +180,16 @@ class SymbolicInt(Symbolic):
 
 
 class SymbolicFloat(Symbolic):
-    __slots__ = ("_place",)
+    __slots__ = ("_is_open", "_place", "ratio")
 
-    def __init__(self, place: int, value: float, owner: Guards) -> None:
-        self._place, self.guards, self.value = place, owner, value
+    def __init__(self, place: int, value: float, owner: Guards, is_open: bool = False) -> None:
+        self._place, self.guards, self.value, self._is_open = place, owner, value, is_open
+        self.ratio: tuple[Size, Size] | None = None
+        """A numerator and a positive denominator, if it is their quotient rounded once."""
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -161,11 +200,16 @@ class SymbolicFloat(Symbolic):
         return self._place
 
     def pin(self) -> float:
+        if self._is_open:
+            raise _no_value()
         self.guards.expected[self._place] = repr(self.value)
         return cast(float, self.value)
 
     def __neg__(self) -> Any:
-        return on_host(operator.neg, self)
+        negated = on_host(operator.neg, self)
+        if self.ratio and type(negated) is SymbolicFloat:
+            negated.ratio = (-self.ratio[0], self.ratio[1])
+        return negated
 
     def __abs__(self) -> Any:
         return on_host(abs, self)
@@ -174,10 +218,22 @@ class SymbolicFloat(Symbolic):
         return on_host(int, self)
 
     def __floor__(self) -> Any:
+        if ratio := self.exact_ratio():
+            return exposed(sizes.floor_divide(*ratio))
         return on_host(math.floor, self)
 
     def __ceil__(self) -> Any:
+        if ratio := self.exact_ratio():
+            return exposed(sizes.ceil_divide(*ratio))
         return on_host(math.ceil, self)
+
+    def exact_ratio(self) -> tuple[Size, Size] | None:
+        """The ratio, if it lies between the same two integers as the float does."""
+        if self.ratio is None or not self.is_live:
+            return None
+        above, below = self.ratio
+        is_small = all(guards.at_most(each, _EXACT) for each in (above, -above, below))
+        return self.ratio if is_small else None
 
     def __round__(self, digits: int | None = None) -> Any:
         return on_host(round, self, digits)
@@ -210,6 +266,62 @@ def size_of(number: Any) -> Size:
     return operator.index(number)
 
 
+def measured(count: Node, most: Size) -> tuple[Size, Node]:
+    """The value of a 0-d int64 node, from 0 to `most`, as a size; and the node that defines it.
+
+    Counts that are computed alike get one size, so that `x[mask] + y[mask]` needs no check.
+    """
+    recording = guards.active()
+    assert recording is not None, "outside a trace a count is simply read"
+    numbers: dict[Node, int] = {}
+    for node in in_order([count]):
+        payload = node if node.primitive is DATA else repr(node.payload)
+        operands = tuple([numbers[each] for each in node.operands])
+        key = (node.primitive, node.attributes, node.shape, node.dtype, payload, operands)
+        numbers[node] = recording.values.setdefault(key, len(recording.values))
+    if numbers[count] not in recording.measures:
+        name = f"count{len(recording.measures)}"
+        symbol = Symbol(name, 0, max(sizes.bounds(most)[1], 1), hint=max(sizes.hint(most), 1))
+        recording.admit_measured(symbol)
+        recording.measures[numbers[count]] = symbol, build.measure(count, symbol)
+    return cast("tuple[Size, Node]", recording.measures[numbers[count]])
+
+
+def _no_value() -> TraceError:
+    return TraceError(
+        "Python needs the value of a float here, and it is made from a size that is not known "
+        "while compiling: use it in tensor arithmetic, or work with // and % on the size itself"
+    )
+
+
+def _is_asked_by_user() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame is None or not frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
+
+
+def _compare(function: Binary, left: Size, right: Size) -> bool:
+    is_equality = function in (operator.eq, operator.ne)
+    least = left + 1 if function is operator.lt else left
+    if guards.is_open(left - right) and _is_asked_by_user():
+        answers = [guards.decided(least, right)]
+        answers += [guards.decided(right, left)] if is_equality else []
+        if None in answers and False not in answers:
+            sign = dict(zip(_COMPARISONS, ("==", "!=", "<", "<=")))[function]
+            ranges = ", ".join(
+                f"{each} is {each.bounds[0]} to {each.bounds[1]}".replace("to inf", "or more")
+                for each in sorted(sizes.symbols_of(left - right), key=repr)
+            )
+            raise TraceError(
+                f"whether {left} {sign} {right} is not known while compiling: {ranges}. Declare "
+                "bounds that decide it, or choose between tensors with ty.where"
+            )
+    if is_equality:
+        return guards.equal(left, right) is (function is operator.eq)
+    return guards.typically_at_most(least, right)
+
+
 def _on_sizes(function: Binary, left: Size, right: Size) -> Any:
     """An integer operation or comparison, or None if sizes have no such thing."""
     if function in (operator.floordiv, operator.mod):
@@ -224,11 +336,27 @@ def _on_sizes(function: Binary, left: Size, right: Size) -> Any:
         return exposed(function(left, right))
     if function is operator.pow and isinstance(right, int) and 0 <= right <= _MAX_DEGREE:
         return exposed(sizes.product([left] * right))
-    if function in (operator.eq, operator.ne):
-        return guards.equal(left, right) is (function is operator.eq)
-    if function in (operator.lt, operator.le):
-        return (guards.less if function is operator.lt else guards.at_most)(left, right)
-    return None
+    return _compare(function, left, right) if function in _COMPARISONS else None
+
+
+def _ratio(function: Binary, left: Any, right: Any) -> tuple[Size, Size] | None:
+    """An operation on a size as an exact fraction, where the float is that rounded once."""
+    if function is operator.mul and type(left) is float:
+        left, right = right, left
+    if not isinstance(left, int):
+        return None
+    if function is operator.truediv and isinstance(right, int):
+        above, below = size_of(left), size_of(right)
+    elif function in (operator.mul, operator.truediv) and type(right) is float:
+        if not (math.isfinite(right) and max(map(abs, right.as_integer_ratio())) <= _MAX_FRACTION):
+            return None
+        scale, below = right.as_integer_ratio()[:: 1 if function is operator.mul else -1]
+        above = size_of(left) * scale
+    else:
+        return None
+    if sizes.at_most(0, below):
+        return above, below
+    return (-above, -below) if sizes.at_most(below, 0) else None
 
 
 def _apply(function: Binary, left: Any, right: Any) -> Any:
@@ -239,39 +367,49 @@ def _apply(function: Binary, left: Any, right: Any) -> Any:
         if result is not None:
             return result
     numbers = (int, float, complex, np.number)
-    if isinstance(left, numbers) and isinstance(right, numbers):
-        return on_host(function, left, right)
-    return NotImplemented
+    if not (isinstance(left, numbers) and isinstance(right, numbers)):
+        return NotImplemented
+    if function in _COMPARISONS:
+        first, second = map(_as_fraction, (left, right))
+        if first and second and 1 in (first[1], second[1]):
+            return _compare(function, first[0] * second[1], second[0] * first[1])
+    result = on_host(function, left, right)
+    if type(result) is SymbolicFloat:
+        result.ratio = _ratio(function, left, right)
+    return result
+
+
+def _as_fraction(number: Any) -> tuple[Size, Size] | None:
+    if type(number) is SymbolicFloat:
+        return number.exact_ratio()
+    if type(number) is float and number.is_integer():
+        return int(number), 1
+    return (size_of(number), 1) if isinstance(number, int) else None
 
 
 def derived(function: Callable[..., Any], *operands: Any) -> tuple[Any, int | None]:
     """`function` of some numbers, and its place if it has to be worked out for each call."""
     operands = tuple(map(current, operands))
-    live = {k: each for k, each in enumerate(operands) if isinstance(each, Symbolic)}
-    values = [each.value if k in live else each for k, each in enumerate(operands)]
+    live = [each for each in operands if isinstance(each, Symbolic)]
+    values = [each.value if isinstance(each, Symbolic) else each for each in operands]
     if not live:
         return function(*values), None
-    positions = tuple(live)
-
-    def step(*numbers: Any) -> Any:
-        arguments = list(values)
-        for position, number in zip(positions, numbers):
-            arguments[position] = number
-        result = function(*arguments)
-        # `(-1.0) ** 0.5` is complex, and `2 ** -1` is a float.
-        if type(result) is not type(value):
-            raise TypeError("the result has changed its type")
-        return result
-
     try:
         value = function(*values)
     except (ArithmeticError, ValueError):
-        # The function may catch this, and what it does next holds only for these values.
-        for each in live.values():
-            each.pin()
-        raise
-    owner = live[positions[0]].guards
-    return value, owner.compute(step, tuple(each.place for each in live.values()))
+        if not any(each.is_open for each in live):
+            # The function may catch this, and what it does next holds only for these values.
+            for each in live:
+                each.pin()
+            raise
+        # The fault may be only in the example. A call that has it too will raise.
+        examples = [
+            type(value)(1) if isinstance(each, Symbolic) else value
+            for each, value in zip(operands, values)
+        ]
+        value = function(*examples)
+    places = [Place(each.place) if isinstance(each, Symbolic) else each for each in operands]
+    return value, live[0].guards.compute(Step(function, tuple(places), type(value)))
 
 
 def on_host(function: Callable[..., Any], *operands: Any) -> Any:
@@ -280,7 +418,10 @@ def on_host(function: Callable[..., Any], *operands: Any) -> Any:
     owner = guards.active()
     if place is None or owner is None:
         return value
+    is_open = any(isinstance(each, Symbolic) and each.is_open for each in operands)
     if isinstance(value, float):
-        return SymbolicFloat(place, value, owner)
+        return SymbolicFloat(place, value, owner, is_open)
+    if is_open:
+        raise _no_value()
     owner.expected[place] = repr(value)
     return value
