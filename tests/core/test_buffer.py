@@ -1,12 +1,13 @@
 import numpy as np
 
-from tarry.core.buffer import ALIGNMENT, Buffer, Pool
+from tarry.core.buffer import Buffer
 from tarry.core.dtypes import int32
+from tarry.core.pool import ALIGNMENT, Pool
 
 
 def test_blocks_are_aligned_and_waste_little():
     pool = Pool(1 << 20)
-    for size in (0, 1, 63, 65, 1000, 123_457):
+    for size in (0, 1, 63, 65, 1000, 123_457, 700_001, 5_000_000):
         block = pool.take(size)
         assert block.address % ALIGNMENT == 0
         assert size <= block.capacity <= size * 1.125 + ALIGNMENT

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tarry.core import sizes
-from tarry.core.buffer import ALIGNMENT
+from tarry.core.pool import ALIGNMENT
 from tarry.core.sizes import Size
 from tarry.schedule.indexing import flatten_loops, typical, variable
 from tarry.schedule.kernel import Kernel, Load, Scattered, Store

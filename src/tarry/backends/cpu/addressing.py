@@ -20,6 +20,8 @@ Point: TypeAlias = Mapping[Variable, int]
 """One copy of each loop that has several."""
 Lookups: TypeAlias = Mapping[Lookup, Value]
 
+CACHE_LINE = 64
+
 _NO_LOOKUPS: Lookups = {}
 
 
@@ -127,6 +129,26 @@ class Addressing:
                 if self.loops[across].copies == lanes and term.stride(across) == 1:
                     return self._transposed(array, term.index, points, vector, across)
         return [self._vector_load(array, term, vector, *each) for each in zip(points, lookups)]
+
+    def prefetch(
+        self,
+        array: Pointer,
+        term: Indexed,
+        points: Sequence[Point],
+        lookups: Sequence[Lookups],
+        distance: Size,
+    ) -> None:
+        """Ask for the cache lines that lie `distance` elements past those that `term` loads."""
+        vector = self._vector(term.variables)
+        if vector is None:
+            return
+        ahead, vector_bytes = (
+            array + self.index(distance),
+            self.loops[vector].lanes * term.dtype.itemsize,
+        )
+        for point, found in zip(points, lookups):
+            if point.get(vector, 0) * vector_bytes % CACHE_LINE == 0:
+                (ahead + self._at(term.index, point, found)).prefetch()
 
     def _vector_load(
         self, array: Pointer, term: Indexed, vector: Variable, point: Point, lookups: Lookups

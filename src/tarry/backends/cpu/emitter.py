@@ -75,6 +75,7 @@ class Emitter:
         self.code, self.layouts, self.scalars = code, layouts, scalars
         self.arrays = dict(arrays)
         self.addressing = Addressing(code, symbols)
+        self.lookaheads: dict[Term, Size] = {}
         self._computed: dict[Term, Copies] = {}
         # An unrolled loop is open from the start, so its copies are hoisted like any other term.
         for loop, layout in layouts.items():
@@ -200,7 +201,10 @@ class Emitter:
         else:
             assert isinstance(term, Load)
             array = self.arrays[term.slot]
-        return self.addressing.load(array.of(term.dtype), term, points, found)
+        array = array.of(term.dtype)
+        if term in self.lookaheads:
+            self.addressing.prefetch(array, term, points, found, self.lookaheads[term])
+        return self.addressing.load(array, term, points, found)
 
     def _fold(
         self,

@@ -8,7 +8,7 @@ from tarry.backends.cpu.llvm import Module, Pointer
 from tarry.backends.cpu.plan import Plan
 from tarry.backends.cpu.target import Target
 from tarry.core.dtypes import int64, uint8
-from tarry.schedule.kernel import Table
+from tarry.schedule.kernel import Load, Table
 
 KERNEL = "kernel"
 
@@ -30,6 +30,9 @@ def generate(plan: Plan, target: Target) -> Module:
     parameters = {parameter: next(arguments) for parameter in plan.parameters}
     layouts = dict(plan.layouts)
     emitter = Emitter(code, layouts, parameters, scalars, arrays)
+    for load, distance in zip(plan.kernel.find(Load), plan.lookaheads):
+        if distance is not None:
+            emitter.lookaheads[load] = distance
     for table, offset in zip(plan.kernel.find(Table), plan.tables):
         emitter.arrays[table] = scratch + emitter.addressing.index(offset)
 

@@ -12,7 +12,19 @@ from dataclasses import dataclass
 
 from tarry.backends.cpu.target import Target
 from tarry.codegen.builder import Binary, Builder, Comparison, Operand, Unary, Value
-from tarry.core.dtypes import DType, bool_, float16, float32, float64, int32, int64, uint8
+from tarry.core.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+)
 from tarry.ir.literal import Literal
 
 # For floats, signed integers and the rest.
@@ -278,6 +290,8 @@ class Function(Builder):
 
     def convert(self, x: Value, dtype: DType) -> Value:
         source, half = x.dtype, _vector("half", x.lanes)
+        if (source, dtype) == (bfloat16, float32):
+            return self._widen_bfloat16(x)
         if (source, dtype) == (float16, float32):
             narrow = self.assign(f"bitcast {_typed(x)} to {half}")
             return self.value(f"fpext {half} {narrow} to {_type(dtype, x.lanes)}", dtype, x.lanes)
@@ -296,6 +310,17 @@ class Function(Builder):
         else:
             cast = "trunc" if dtype.bits < source.bits else "bitcast"
         return self.value(f"{cast} {_typed(x)} to {_type(dtype, x.lanes)}", dtype, x.lanes)
+
+    def _widen_bfloat16(self, x: Value) -> Value:
+        if x.lanes != 8 or not self.module.target.has("avx2"):
+            return (x.bitcast(uint16).to(uint32) << 16).bitcast(float32)
+        # A broadcast is free as it loads, so one shuffle does the work of an extend and a shift.
+        twice = self.assign(f"bitcast {_typed(self.shuffle(x, x, [*range(8)] * 2))} to <32 x i8>")
+        picks = ", ".join(f"i8 {byte}" for k in range(8) for byte in (-1, -1, 2 * k, 2 * k + 1))
+        head = "<32 x i8> @llvm.x86.avx2.pshuf.b"
+        self.module.declare(f"{head}(<32 x i8>, <32 x i8>)")
+        spread = self.assign(f"call {head}(<32 x i8> {twice}, <32 x i8> <{picks}>)")
+        return self.value(f"bitcast <32 x i8> {spread} to <8 x float>", float32, 8)
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
         return self.value(f"bitcast {_typed(x)} to {_type(dtype, x.lanes)}", dtype, x.lanes)

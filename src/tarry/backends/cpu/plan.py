@@ -38,6 +38,8 @@ class Plan:
     """The outer loops that tasks divide, and the length of one task's share."""
     tables: tuple[Size, ...]
     """Where each table lies in scratch memory, in bytes."""
+    lookaheads: tuple[Size | None, ...]
+    """For each load, how many elements ahead of it to prefetch."""
     product: Product | None
     slots: tuple[int, ...]
     scalars: tuple[int, ...]
@@ -64,13 +66,14 @@ class Sized(NamedTuple):
 def plan_kernel(kernel: Kernel, target: Target) -> Sized:
     layouts: dict[Variable, Layout]
     offsets: list[Size] = [0]
+    lookaheads: list[Size | None] = []
     product = tiling.find_product(kernel, target)
     if product is not None:
         layouts, blocks, work, scratch = tiling.arrange(kernel, product)
     else:
         nest = vectorise(kernel, target)
         layouts, work = nest.layouts, nest.work(None)
-        blocks = _blocks(nest)
+        blocks, lookaheads = _blocks(nest), list(map(nest.lookahead, kernel.find(Load)))
         for table in kernel.find(Table):
             count = sizes.product(loop.extent for loop in table.loops)
             each = sorting.BYTES_EACH if isinstance(table, Ranking) else table.dtype.itemsize
@@ -101,6 +104,7 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
             for loop, block in blocks.items()
         ),
         tuple(map(abstract.size, offsets[:-1])),
+        tuple(None if each is None else abstract.new(each) for each in lookaheads),
         product and product._replace(axes=abstract.loops(product.axes)),
         tuple(sorted({load.slot for load in kernel.find(Load)} | {s.slot for s in kernel.stores})),
         tuple(argument.slot for argument in kernel.find(Argument)),

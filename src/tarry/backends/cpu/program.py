@@ -15,10 +15,10 @@ from tarry.backends.cpu.pool import MOST_THREADS, Pool
 from tarry.backends.cpu.tiling import THREADS
 from tarry.core import options, sizes
 from tarry.core.buffer import Buffer
-from tarry.core.buffer import pool as memory_pool
 from tarry.core.dtypes import DType, uint64
 from tarry.core.errors import EvaluationError
 from tarry.core.metrics import counters
+from tarry.core.pool import pool as memory_pool
 from tarry.core.sizes import Size, Symbol
 from tarry.schedule.memory import Place
 from tarry.schedule.scheduler import Schedule

@@ -34,8 +34,12 @@ CHAINS = 8
 SHORT_FOLD = 16
 # Instructions to combine the lanes of one accumulator.
 HORIZONTAL_COST = 8
+# A row this long is read at full speed by itself.
+LONG_ROW = 256
 # Instructions to sort one element.
 SORTING_COST = 64
+# The least and the most that a prefetch runs ahead of its stream.
+PREFETCH_BYTES = (1024, 16384)
 # The longest stride that is read as whole vectors and shuffled.
 LONGEST_SHUFFLED_STRIDE = 4
 
@@ -134,6 +138,7 @@ class Nest:
         self._fixed = _fixed(kernel)
         self._depths: dict[Variable, int] = {}
         self._children: defaultdict[Variable | None, list[Variable]] = defaultdict(list)
+        self._parents: dict[Variable, Variable | None] = {}
         self._folds: dict[Variable, Fold] = {}
         self._terms: defaultdict[Variable | None, list[Term]] = defaultdict(list)
         self.outer = [loop for loop in kernel.loops if loop not in unrolled]
@@ -157,6 +162,7 @@ class Nest:
     def _hang(self, parent: Variable | None, loops: list[Variable]) -> Variable | None:
         for loop in loops:
             self._children[parent].append(loop)
+            self._parents[loop] = parent
             self._depths[loop] = 0 if parent is None else self._depths[parent] + 1
             parent = loop
         return parent
@@ -245,7 +251,9 @@ class Nest:
             parent = self._home(fold.variables)
             if parent in self.outer and parent not in self._fixed:
                 assert parent is not None
-                if _shares(fold, parent) and parent is self._innermost:
+                # Rows taken together share loads, but one long stream comes faster from memory.
+                is_stream = chains == len(fold.operands) and typical(loop.extent) >= LONG_ROW
+                if _shares(fold, parent) and parent is self._innermost and not is_stream:
                     rows = self._copies(parent, max(2, CHAINS // 2 // chains))
                     self.layouts[parent] = layout_of(parent, 1, rows)
                     chains *= rows
@@ -274,6 +282,24 @@ class Nest:
                         return across
         return None
 
+    def lookahead(self, load: Load) -> Size | None:
+        """How many elements ahead of `load` to prefetch, where the hardware needs the help.
+
+        It follows a steady stream best unaided. But memory idles while a row kernel goes over a
+        row again, and widening halves fills the processor's window with few bytes in flight.
+        """
+        home = self._home(load.variables)
+        if home is None or self.layouts[home].lanes == 1 or load.stride(home) != 1:
+            return None
+        parent = self._parents[home]
+        stride = None if parent is None else load.stride(parent)
+        if parent is None or stride is None or stride == 0 or variables_of(stride):
+            return None
+        near, far = (distance // load.dtype.itemsize for distance in PREFETCH_BYTES)
+        if len(self._children[parent]) > 1 or self.layouts[parent].copies > 1:
+            return sizes.minimum(sizes.maximum(stride * self.layouts[parent].step, near), far)
+        return near if home in self._folds and load.dtype.is_narrow_float else None
+
     def work(self, loop: Variable | None) -> Size:
         """Instructions in one trip of `loop`, at the sizes of the run."""
         vector = self._vector_around(loop)
@@ -288,5 +314,5 @@ class Nest:
 
     def _vector_around(self, loop: Variable | None) -> Variable | None:
         while loop is not None and self.layouts[loop].lanes == 1:
-            loop = next(parent for parent, inner in list(self._children.items()) if loop in inner)
+            loop = self._parents[loop]
         return loop
