@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property, lru_cache
 
-from tarry.backends.cpu import gemm, jit, kernels
+from tarry.backends.cpu import jit, kernels, microkernel
 from tarry.backends.cpu.describe import describe
 from tarry.backends.cpu.llvm import Module
 from tarry.backends.cpu.plan import Plan, Sized, plan_kernel
@@ -47,7 +47,7 @@ class CpuBackend:
         tiles = {plan.product.tile: None for plan in plans if plan.product}
         modules = [
             *(kernels.generate(plan, self._target) for plan in plans),
-            *(gemm.multiply_routine(tile, self._target) for tile in tiles),
+            *(microkernel.generate(tile, self._target) for tile in tiles),
         ]
         texts = map(str, modules)
         return "\n".join(
@@ -57,7 +57,7 @@ class CpuBackend:
     def _load(self, sized: Sized) -> Loaded:
         libraries = {kernels.KERNEL: self._kernel(sized.plan)}
         if sized.plan.product is not None:
-            libraries[gemm.MULTIPLY] = self._routine(sized.plan.product.tile)
+            libraries[microkernel.MULTIPLY] = self._routine(sized.plan.product.tile)
         addresses = tuple(library.addresses[name] for name, library in libraries.items())
         return Loaded(sized, addresses, tuple(libraries.values()))
 
@@ -65,7 +65,9 @@ class CpuBackend:
         return self._link(kernels.generate(plan, self._target), kernels.KERNEL, counted=True)
 
     def _load_routine(self, tile: Tile) -> jit.Library:
-        return self._link(gemm.multiply_routine(tile, self._target), gemm.MULTIPLY, counted=False)
+        return self._link(
+            microkernel.generate(tile, self._target), microkernel.MULTIPLY, counted=False
+        )
 
     def _link(self, module: Module, name: str, *, counted: bool) -> jit.Library:
         code = jit.cached_object_code(str(module), self._target, self._store, counted=counted)

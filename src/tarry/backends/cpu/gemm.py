@@ -1,31 +1,32 @@
-"""Matrix products: pack a block of each factor, multiply in register tiles, run the epilogue.
+"""Matrix products: pack a block of the right factor, then multiply and finish strips of rows.
 
 Packing and the epilogue are ordinary element-wise loops, so any cast, transposition or activation
-fuses into them. The multiplication between them is one routine for each dtype.
+fuses into them. The multiplication between them is `microkernel`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
 from tarry.backends.cpu.emitter import Emitter, Range
-from tarry.backends.cpu.llvm import Function, Module, Pointer
-from tarry.backends.cpu.target import Target
-from tarry.backends.cpu.tiling import Product, Tile
+from tarry.backends.cpu.llvm import Pointer
+from tarry.backends.cpu.tiling import BLOCK_SIDE, Product, Tile
 from tarry.backends.cpu.vectorise import LARGEST_BODY, Layout
 from tarry.codegen.builder import Value
 from tarry.core import sizes
-from tarry.core.dtypes import int64
 from tarry.core.sizes import Size, Symbol, Variable
 from tarry.schedule.kernel import Apply, Kernel, Load, Result, Store, Term, in_order
 from tarry.schedule.memory import aligned
 
-MULTIPLY = "multiply"
+Corner: TypeAlias = Mapping[Symbol, Size]
 
 # The slots of the scratch arrays, which no array of the kernel has.
 _LEFT, _RIGHT, _SUMS = -1, -2, -3
 # Where the current block begins along each axis.
-_ROW, _COLUMN, _DEPTH, _PANEL = (Symbol(name) for name in ("row", "column", "depth", "panel"))
+_ROW, _COLUMN, _DEPTH, _PANEL = map(Symbol, ("row", "column", "depth", "panel"))
+# The depth of the current block, and the row that the sums in scratch memory begin with.
+_HEIGHT, _SUMS_ROW = Symbol("height"), Symbol("sums_row")
 # Rows of a row-major right factor that are packed together: a stream each for the prefetcher.
 _PACKED_ROWS = 16
 
@@ -49,26 +50,73 @@ def emit_product(
         if loop not in product.axes:
             addressing.open(loop, ranges[loop].start, Layout())
     rows, columns, whole_depth = ranges[row], ranges[column], emitter.whole(depth)
-    addressing.bind(_ROW, rows.start)
     addressing.bind(_COLUMN, columns.start)
+    block_depth, total_depth = addressing.index(product.block_depth), whole_depth.stop
 
     # A product of no depth still makes one pass, which sets the sums to zero.
-    with code.loop(0, whole_depth.stop.max(1), tile.depth) as first, emitter.scope():
+    with code.loop(0, total_depth.max(1), block_depth) as first, emitter.scope():
+        depths = whole_depth._replace(start=first, stop=(first + block_depth).min(total_depth))
         addressing.bind(_DEPTH, first)
-        depths = whole_depth._replace(start=first, stop=(first + tile.depth).min(whole_depth.stop))
-        index = (row - _ROW) * tile.left_stride + (depth - _DEPTH)
-        _copy(emitter, rows, depths, [Store(_LEFT, index, left)], tile.lanes)
+        addressing.bind(_HEIGHT, depths.stop - first)
         _pack_right(emitter, depths, columns, right, tile)
-        code.call(
-            multiply,
-            *(emitter.arrays[slot].address for slot in (_LEFT, _RIGHT, _SUMS)),
-            *(each.stop - each.start for each in (rows, columns, depths)),
-            first,
-        )
+        with code.loop(rows.start, rows.stop, tile.strip_rows) as top, emitter.scope():
+            strip = rows._replace(start=top, stop=(top + tile.strip_rows).min(rows.stop))
+            # With no later block to wait for, every strip uses the same few lines for its sums.
+            addressing.bind(_SUMS_ROW, (total_depth > block_depth).choose(rows.start, top))
+            addressing.bind(_ROW, top)
+            corner: Corner = {row: _ROW, column: _COLUMN, depth: _DEPTH}
+            code.call(
+                multiply,
+                *_left_strip(emitter, product, left, strip, depths, corner),
+                emitter.arrays[_RIGHT].address,
+                (
+                    emitter.arrays[_SUMS] + addressing.index((_ROW - _SUMS_ROW) * tile.stride)
+                ).address,
+                *(each.stop - each.start for each in (strip, columns, depths)),
+                first,
+                *_destination(emitter, kernel.stores[0], product, corner),
+            )
+            with code.when(depths.stop.equals(total_depth)):
+                _finish(emitter, kernel, strip, columns, tile)
 
-    sums = Load(tile.dtype, (), (row - _ROW) * tile.sums_stride + (column - _COLUMN), (), _SUMS)
+
+def _left_strip(
+    emitter: Emitter, product: Product, left: Term, strip: Range, depths: Range, corner: Corner
+) -> tuple[Value, Value]:
+    """The address of a strip of the left factor and the distance between its rows."""
+    addressing, tile = emitter.addressing, product.tile
+    if product.left_stride is not None:
+        assert isinstance(left, Load)
+        start = addressing.index(sizes.substitute(left.index, corner))
+        array = emitter.arrays[left.slot].of(tile.dtype)
+        return (array + start).address, addressing.index(product.left_stride)
+    index = (strip.loop - _ROW) * tile.stride + (depths.loop - _DEPTH)
+    _copy(emitter, strip, depths, [Store(_LEFT, index, left)], tile.lanes)
+    return emitter.arrays[_LEFT].address, addressing.index(tile.stride)
+
+
+def _destination(
+    emitter: Emitter, store: Store, product: Product, corner: Corner
+) -> tuple[Value, Value]:
+    """Where the strip's results will go, for prefetching: an address and a row stride."""
+    row, column, _ = product.axes
+    stride, dtype = sizes.coefficient_of(store.index, row), store.value.dtype
+    if (
+        stride is None
+        or dtype is not product.tile.dtype
+        or sizes.coefficient_of(store.index, column) != 1
+    ):
+        return emitter.arrays[_SUMS].address, emitter.code.integer(0)
+    start = emitter.addressing.index(sizes.substitute(store.index, corner))
+    address = (emitter.arrays[store.slot].of(dtype) + start).address
+    return address, emitter.addressing.index(sizes.substitute(stride, corner))
+
+
+def _finish(emitter: Emitter, kernel: Kernel, rows: Range, columns: Range, tile: Tile) -> None:
+    index = (rows.loop - _SUMS_ROW) * tile.stride + (columns.loop - _COLUMN)
+    sums = Load(tile.dtype, (), index, (), _SUMS)
     epilogue = kernel.with_terms(lambda _, term: sums if isinstance(term, Result) else term)
-    if sizes.coefficient_of(kernel.stores[0].index, row) == 1:
+    if sizes.coefficient_of(kernel.stores[0].index, rows.loop) == 1:
         rows, columns = columns, rows
     _copy(emitter, rows, columns, list(epilogue.stores), tile.lanes)
 
@@ -76,19 +124,19 @@ def emit_product(
 def _pack_right(emitter: Emitter, depths: Range, columns: Range, right: Term, tile: Tile) -> None:
     """Lay the factor out as panels, each as wide as the tile and contiguous."""
     code, depth, column = emitter.code, depths.loop, columns.loop
-    index: Size = (
-        (_PANEL - _COLUMN) * tile.depth + (depth - _DEPTH) * tile.columns + column - _PANEL
-    )
+    index: Size = (_PANEL - _COLUMN) * _HEIGHT + (depth - _DEPTH) * tile.columns + column - _PANEL
     store = Store(_RIGHT, index, right)
 
     # The lanes past the last column are thrown away, but junk in them could be slow denormals.
     width = columns.stop - columns.start
     with code.when((width % tile.columns).differs(0)):
-        last = emitter.arrays[_RIGHT] + (width - width % tile.columns) * tile.depth
+        last = emitter.arrays[_RIGHT] + (width - width % tile.columns) * (
+            depths.stop - depths.start
+        )
         with code.loop(0, (depths.stop - depths.start) * tile.columns, tile.lanes) as position:
             (last + position).store(code.splat(code.constant(0, tile.dtype), tile.lanes))
 
-    step = tile.depth if _is_transposed([right], depth, column) else _PACKED_ROWS
+    step = BLOCK_SIDE if _is_transposed([right], depth, column) else _PACKED_ROWS
     with (
         code.loop(depths.start, depths.stop, step) as top,
         code.loop(columns.start, columns.stop, tile.columns) as panel,
@@ -116,67 +164,3 @@ def _copy(emitter: Emitter, outer: Range, inner: Range, stores: list[Store], lan
     inner = inner._replace(layout=inner.layout._replace(lanes=lanes))
     with emitter.scope():
         emitter.nest([outer, inner], stores)
-
-
-def multiply_routine(tile: Tile, target: Target) -> Module:
-    """`multiply(left, right, sums, rows, columns, depth, depth done before)` on packed blocks."""
-    module = Module(target)
-    code = module.function(MULTIPLY, [int64] * 7)
-    left, right, sums = (code.pointer(address, tile.dtype) for address in code.parameters[:3])
-    rows, columns, depth, done = code.parameters[3:]
-    # One panel stays in the L1 cache while every row of the left block passes over it.
-    with code.loop(0, columns, tile.columns) as column:
-        start = code.constant(0, int64)
-        for height in (tile.rows, 4, 2, 1):
-            stop = rows - (rows - start) % height
-            with code.loop(start, stop, height) as row:
-                _multiply_tile(
-                    code,
-                    tile._replace(rows=height),
-                    left + row * tile.left_stride,
-                    right + column * tile.depth,
-                    sums + (row * tile.sums_stride + column),
-                    depth,
-                    done,
-                    unroll=4 if height == tile.rows else 1,
-                )
-            start = stop
-    code.finish(rows)
-    return module
-
-
-def _multiply_tile(
-    code: Function,
-    tile: Tile,
-    left: Pointer,
-    panel: Pointer,
-    sums: Pointer,
-    depth: Value,
-    done: Value,
-    unroll: int,
-) -> None:
-    cells = [(row, part) for row in range(tile.rows) for part in range(tile.vectors)]
-    homes = [sums + (row * tile.sums_stride + part * tile.lanes) for row, part in cells]
-    totals = [code.splat(code.constant(0, tile.dtype), tile.lanes)] * len(cells)
-    with code.when(done > 0, totals):
-        totals[:] = [home.load(tile.lanes) for home in homes]
-
-    start = code.constant(0, int64)
-    for step in dict.fromkeys((unroll, 1)):
-        stop = depth & -step
-        with code.loop(start, stop, step, totals) as first:
-            across, down = left + first, panel + first * tile.columns
-            for k in range(step):
-                line = down + k * tile.columns
-                parts = [
-                    (line + part * tile.lanes).load(tile.lanes) for part in range(tile.vectors)
-                ]
-                for cell, (row, part) in enumerate(cells):
-                    if part == 0:
-                        factor = code.splat(
-                            (across + (row * tile.left_stride + k)).load(), tile.lanes
-                        )
-                    totals[cell] = factor.multiply_add(parts[part], totals[cell])
-        start = stop
-    for home, total in zip(homes, totals):
-        home.store(total)

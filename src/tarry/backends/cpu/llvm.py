@@ -461,7 +461,7 @@ class Function(Builder):
 
     @contextmanager
     def loop(
-        self, start: Operand, stop: Operand, step: int = 1, carry: list[Value] | None = None
+        self, start: Operand, stop: Operand, step: Operand = 1, carry: list[Value] | None = None
     ) -> Iterator[Value]:
         """`for index in range(start, stop, step)`."""
         carry = [] if carry is None else carry
@@ -471,7 +471,7 @@ class Function(Builder):
             with self.repeat(state) as again:
                 index, *carry[:] = state
                 yield index
-                following = self.value(f"add nsw {_typed(index)}, {step}", int64)
+                following = self.value(f"add nsw {_typed(index)}, {self.integer(step).name}", int64)
                 state[:] = [following, *carry]
                 again.append(following < stop)
             carry[:] = state[1:]

@@ -105,7 +105,7 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         ),
         tuple(map(abstract.size, offsets[:-1])),
         tuple(None if each is None else abstract.new(each) for each in lookaheads),
-        product and product._replace(axes=abstract.loops(product.axes)),
+        product and abstract.product(product),
         tuple(sorted({load.slot for load in kernel.find(Load)} | {s.slot for s in kernel.stores})),
         tuple(argument.slot for argument in kernel.find(Argument)),
         tuple(map(_parameter, range(len(abstract.arguments)))),
@@ -159,6 +159,12 @@ class _Abstraction:
 
     def loops(self, loops: Loops) -> Loops:
         return tuple(map(self.loop, loops))
+
+    def product(self, product: Product) -> Product:
+        axes, tile, stride, depth = product
+        return Product(
+            self.loops(axes), tile, None if stride is None else self.new(stride), self.new(depth)
+        )
 
     def size(self, size: Size) -> Size:
         if not symbols_that_vary(size):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tarry.backends.cpu.target import Target
@@ -9,12 +10,18 @@ from tarry.backends.cpu.vectorise import Layout, layout_of
 from tarry.core import sizes
 from tarry.core.dtypes import DType
 from tarry.core.sizes import Size, Symbol, Variable
-from tarry.schedule.indexing import typical
-from tarry.schedule.kernel import Fold, Kernel, Loops, Term
+from tarry.schedule.indexing import symbols_that_vary, typical
+from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Term
 from tarry.schedule.memory import aligned
 
 THREADS = Symbol("threads", 1, hint=2)
 
+# A packed block of the right factor, which stays in L2 while every row passes over it.
+RIGHT_BLOCK_BYTES = 1 << 18
+# The most depth or width of that block. A tile's rows, this deep, fill a third of L1.
+BLOCK_SIDE = 512
+# The most rows in a task: enough that packing the block is a small part of it.
+BLOCK_ROWS = 1024
 # Products below which a second thread costs more than it saves.
 SERIAL_PRODUCTS = 1 << 18
 
@@ -38,41 +45,33 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
     @property
-    def depth(self) -> int:
-        """A panel of the right factor is this deep: 16 KB with AVX2, half of the L1 cache."""
-        return 256
-
-    @property
-    def block_rows(self) -> int:
-        """A block of the left factor is this tall: about 256 KB, half of a small L2 cache."""
-        return -(-1024 // max(self.dtype.itemsize, 4) // self.rows) * self.rows
+    def strip_rows(self) -> int:
+        """Rows that are multiplied and finished together: whole tiles, and whole squares."""
+        return math.lcm(self.rows, min(self.lanes, 16))
 
     @property
     def block_columns(self) -> int:
-        """Wide enough that packing the left factor is a small part of a task."""
-        return -(-256 // self.columns) * self.columns
-
-    # A line of padding keeps successive rows out of the same cache sets.
+        return -(-BLOCK_SIDE // self.columns) * self.columns
 
     @property
-    def left_stride(self) -> int:
-        return self.depth + 64 // self.dtype.itemsize
-
-    @property
-    def sums_stride(self) -> int:
+    def stride(self) -> int:
+        """Of a row in scratch memory. A line of padding keeps rows out of the same cache sets."""
         return self.block_columns + 64 // self.dtype.itemsize
 
     @property
     def scratch_counts(self) -> tuple[int, int, int]:
-        """Elements in the packed left factor, the packed right factor and the sums."""
-        left, sums = self.block_rows * self.left_stride, self.block_rows * self.sums_stride
-        return left, self.depth * self.block_columns, sums
+        """Elements in a packed strip of the left factor, the right block, and the sums."""
+        right = RIGHT_BLOCK_BYTES // self.dtype.itemsize + BLOCK_SIDE * self.columns
+        return self.strip_rows * self.stride, right, (BLOCK_ROWS + self.strip_rows) * self.stride
 
 
 class Product(NamedTuple):
     axes: Loops
     """The loops along the rows, along the columns, and through the depth."""
     tile: Tile
+    left_stride: Size | None = None
+    """The distance between the left factor's rows, if it can be read where it lies."""
+    block_depth: Size = 0
 
     def parts(self, kernel: Kernel) -> tuple[Fold, Term, Term]:
         """The fold, the factor that depends on the row, and the one that depends on the column."""
@@ -97,7 +96,27 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
         return is_contiguous and typical(loop.extent) >= 8, typical(loop.extent)
 
     row, column = sorted((max(side, key=merit) for side in sides), key=merit)
-    return Product((row, column, *folds[0].loops), Tile.for_target(folds[0].dtype, target))
+    (depth,) = folds[0].loops
+    product = Product((row, column, depth), Tile.for_target(folds[0].dtype, target))
+    _, left, _ = product.parts(kernel)
+    is_plain = isinstance(left, Load) and not left.lookups and left.stride(depth) == 1
+    stride = left.stride(row) if isinstance(left, Load) and is_plain else None
+    if stride is not None and symbols_that_vary(stride):
+        stride = None
+    # A factor that has to be packed is packed again for each block of columns: widen those.
+    deepest = BLOCK_SIDE // (2 if stride is None or product.tile.dtype.itemsize > 4 else 1)
+    block_depth, _ = _even_block(depth, deepest, product.tile.lanes)
+    return product._replace(left_stride=stride, block_depth=block_depth)
+
+
+def _at_least_one(size: Size) -> Size:
+    return sizes.maximum(size, 1)
+
+
+def _even_block(loop: Variable, largest: Size, step: int, multiple: Size = 1) -> tuple[Size, Size]:
+    """The length of equal blocks, in whole steps, and their count, which `multiple` divides."""
+    count = _at_least_one(sizes.ceil_divide(loop.extent, largest * multiple)) * multiple
+    return _at_least_one(sizes.ceil_divide(loop.extent, count * step)) * step, count
 
 
 def arrange(
@@ -112,24 +131,19 @@ def arrange(
     batch = [loop for loop in kernel.loops if loop not in product.axes]
     products = sizes.product(loop.extent for loop in (*kernel.loops, depth))
 
-    def at_least_one(size: Size) -> Size:
-        return sizes.maximum(size, 1)
-
-    def even_block(loop: Variable, largest: int, step: int, multiple: Size) -> tuple[Size, Size]:
-        count = at_least_one(sizes.ceil_divide(loop.extent, largest * multiple)) * multiple
-        steps = sizes.ceil_divide(loop.extent, count * step)
-        return at_least_one(steps) * step, count
-
-    threads = sizes.minimum(THREADS, at_least_one(products // SERIAL_PRODUCTS))
-    batches = at_least_one(sizes.product(loop.extent for loop in batch))
-    # Cut the longer side finer until every thread has a task: the other is packed once for each.
-    sides = [(row, tile.block_rows, tile.rows), (column, tile.block_columns, tile.columns)]
-    shorter, longer = sorted(sides, key=lambda side: typical(side[0].extent))
-    blocks: dict[Variable, Size] = dict.fromkeys((*batch, row, column), 1)
-    blocks[shorter[0]], count = even_block(*shorter, 1)
-    blocks[longer[0]], _ = even_block(
-        *longer, at_least_one(sizes.ceil_divide(threads, batches * count))
+    threads = sizes.minimum(THREADS, _at_least_one(products // SERIAL_PRODUCTS))
+    batches = _at_least_one(sizes.product(loop.extent for loop in batch))
+    fitting = _at_least_one(
+        RIGHT_BLOCK_BYTES // tile.dtype.itemsize // product.block_depth // tile.columns
     )
+    widest = sizes.minimum(fitting * tile.columns, tile.block_columns)
+    # Cut the longer side finer until every thread has a task.
+    sides = [(row, BLOCK_ROWS, tile.strip_rows), (column, widest, tile.columns)]
+    shorter, longer = sorted(sides, key=lambda side: typical(side[0].extent))
+    blocks: dict[Variable, Size] = dict.fromkeys((*batch, column, row), 1)
+    blocks[shorter[0]], count = _even_block(*shorter)
+    wanted = _at_least_one(sizes.ceil_divide(threads, batches * count))
+    blocks[longer[0]], _ = _even_block(*longer, wanted)
 
     layouts = dict.fromkeys(batch, Layout())
     layouts[row] = Layout(is_exact=False)
