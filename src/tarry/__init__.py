@@ -5,15 +5,23 @@
 14.0
 """
 
+import importlib as _importlib
+import typing as _typing
 from math import e, inf, nan, pi
 
 from tarry.core.device import Device
 from tarry.core.dtypes import (
     DType,
     bfloat16,
+    complex64,
+    complex128,
+    float8,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     float64,
+    int4,
     int8,
     int16,
     int32,
@@ -44,15 +52,18 @@ from tarry.frontend.arithmetic import (
     add,
     ceil,
     clip,
+    conj,
     divide,
     floor,
     floor_divide,
+    imag,
     maximum,
     minimum,
     multiply,
     negative,
     positive,
     pow,
+    real,
     reciprocal,
     remainder,
     round,
@@ -61,6 +72,7 @@ from tarry.frontend.arithmetic import (
     subtract,
     trunc,
 )
+from tarry.frontend.contraction import einsum, tensordot, vecdot
 from tarry.frontend.creation import (
     arange,
     asarray,
@@ -77,8 +89,11 @@ from tarry.frontend.creation import (
     zeros,
     zeros_like,
 )
+from tarry.frontend.cumulative import cumulative_prod, cumulative_sum, diff
 from tarry.frontend.datatypes import astype, can_cast, finfo, iinfo, isdtype, result_type
+from tarry.frontend.grids import broadcast_shapes, eye, linspace, meshgrid
 from tarry.frontend.indexing import take, take_along_axis
+from tarry.frontend.inspection import __array_namespace_info__
 from tarry.frontend.linear_algebra import matmul
 from tarry.frontend.logic import (
     bitwise_and,
@@ -119,6 +134,7 @@ from tarry.frontend.manipulation import (
     stack,
     unstack,
 )
+from tarry.frontend.masks import allclose, count_nonzero, masked_fill, nonzero
 from tarry.frontend.maths import (
     acos,
     acosh,
@@ -149,9 +165,35 @@ from tarry.frontend.maths import (
 )
 from tarry.frontend.reading import eval, explain, sync
 from tarry.frontend.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from tarry.frontend.repetition import pad, repeat, tile
+from tarry.frontend.sets import (
+    bincount,
+    isin,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from tarry.frontend.sorting import argsort, searchsorted, sort, topk
 from tarry.frontend.tensor import Tensor
 from tarry.transforms.compiled import compile
 
+if _typing.TYPE_CHECKING:
+    from tarry import fft, linalg, random
+else:
+    # Hidden from type checkers, which would otherwise accept any misspelt name.
+    def __getattr__(name):
+        # These load on first use, to keep `import tarry` quick.
+        if name in ("fft", "linalg", "random"):
+            return _importlib.import_module(f"tarry.{name}")
+        raise AttributeError(f"module 'tarry' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*{*globals(), *__all__}]
+
+
+__array_api_version__ = "2025.12"
 newaxis = None
 
 __all__ = [
@@ -168,15 +210,19 @@ __all__ = [
     "TarryError",
     "Tensor",
     "TraceError",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
     "add",
     "all",
+    "allclose",
     "any",
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -185,6 +231,7 @@ __all__ = [
     "atan2",
     "atanh",
     "bfloat16",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -193,18 +240,27 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "can_cast",
     "ceil",
     "clip",
     "compile",
+    "complex64",
+    "complex128",
     "concat",
     "configure",
+    "conj",
     "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -214,8 +270,13 @@ __all__ = [
     "expand_dims",
     "explain",
     "expm1",
+    "eye",
+    "fft",
     "finfo",
     "flip",
+    "float8",
+    "float8_e4m3fn",
+    "float8_e5m2",
     "float16",
     "float32",
     "float64",
@@ -228,7 +289,9 @@ __all__ = [
     "greater_equal",
     "hypot",
     "iinfo",
+    "imag",
     "inf",
+    "int4",
     "int8",
     "int16",
     "int32",
@@ -237,10 +300,13 @@ __all__ = [
     "iota_like",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "less",
     "less_equal",
+    "linalg",
+    "linspace",
     "log",
     "log1p",
     "log2",
@@ -251,11 +317,13 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "masked_fill",
     "matmul",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "metrics",
     "min",
     "minimum",
@@ -265,23 +333,29 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
     "options",
+    "pad",
     "permute_dims",
     "pi",
     "positive",
     "pow",
     "prod",
+    "random",
+    "real",
     "reciprocal",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
     "result_type",
     "roll",
     "round",
     "rsqrt",
+    "searchsorted",
     "sigmoid",
     "sign",
     "signbit",
@@ -289,6 +363,7 @@ __all__ = [
     "sin",
     "sinh",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -302,6 +377,9 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tile",
+    "topk",
     "tril",
     "triu",
     "trunc",
@@ -309,8 +387,13 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

@@ -67,7 +67,7 @@ def _constant(value: int) -> Filler:
     return lambda shape, dtype: build.constant(value, shape, dtype)
 
 
-def _filled(value: Any) -> Filler:
+def filled(value: Any) -> Filler:
     value = importing.weak(value)
     if isinstance(value, Tensor) and value.ndim == 0:
         return lambda shape, dtype: build.broadcast(record.read(value, dtype), shape)
@@ -115,7 +115,7 @@ def full(
     >>> ty.full(2, 7).tolist()
     [7, 7]
     """
-    fill = _filled(fill_value)
+    fill = filled(fill_value)
     if dtype is None:
         dtype = getattr(fill_value, "dtype", importing.dtype_of_number(fill_value))
     return _new(fill, shape, dtype, device)
@@ -160,7 +160,7 @@ def full_like(
     >>> ty.full_like(ty.asarray([4.0, 5.0]), 7).tolist()
     [7.0, 7.0]
     """
-    return _like(_filled(fill_value), x, dtype, device)
+    return _like(filled(fill_value), x, dtype, device)
 
 
 @operation()
