@@ -140,7 +140,7 @@ class Builder(ABC):
     has_rounding: bool
     """Whether `unary` takes `floor`, `ceil`, `trunc` and `round`."""
     has_float16_conversion: bool
-    """Whether `convert` goes between float16 and float32. It takes no other narrow float."""
+    """Whether `convert` goes between float16 and float32. It always widens bfloat16."""
 
     @abstractmethod
     def constant(self, value: float, dtype: DType) -> Value:

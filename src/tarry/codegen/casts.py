@@ -1,21 +1,47 @@
 """Conversions between dtypes. Each rounds once, to the nearest with ties to even."""
 
+from typing import NamedTuple
+
 from tarry.codegen.builder import Value
 from tarry.codegen.maths.floats import LAYOUTS, bits_of, clamp
-from tarry.core.dtypes import (
-    DType,
-    bfloat16,
-    bool_,
-    float16,
-    float32,
-    float64,
-    int32,
-    uint16,
-    uint32,
-)
+from tarry.core import dtypes
+from tarry.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint32
 
-# float32's exponent bias less float16's, in the place of float32's exponent.
-_REBIAS = (127 - 15) << 23
+
+class _Format(NamedTuple):
+    """A float with fewer exponent bits than float32."""
+
+    fraction_bits: int
+    bias: int
+    nan: int
+    beyond: float
+    """What the first bit pattern past the finite numbers would stand for, if it were one."""
+
+    @property
+    def rebias(self) -> int:
+        """float32's exponent bias less this one's, in the place of float32's exponent."""
+        return (127 - self.bias) << 23
+
+    @property
+    def smallest(self) -> float:
+        return 2.0 ** (1 - self.bias - self.fraction_bits)
+
+
+_FORMATS = {
+    float16: _Format(10, 15, 0x7E00, 2.0**16),
+    dtypes.float8_e5m2: _Format(2, 15, 0x7E, 2.0**16),
+    # It has no infinity, so what overflows becomes NaN.
+    dtypes.float8_e4m3fn: _Format(3, 7, 0x7F, 480.0),
+}
+
+
+def pattern(x: Value) -> Value:
+    """A narrow float's bits."""
+    return x.bitcast(dtypes.integer(x.dtype.bits, signed=False))
+
+
+def _from_pattern(bits: Value, dtype: DType) -> Value:
+    return bits.to(dtypes.integer(dtype.bits, signed=False)).bitcast(dtype)
 
 
 def convert(x: Value, dtype: DType) -> Value:
@@ -27,7 +53,7 @@ def convert(x: Value, dtype: DType) -> Value:
         return x.differs(0)
     if dtype.is_narrow_float:
         x = _to_float32_for_narrowing(x)
-        return _to_bfloat16(x) if dtype is bfloat16 else _to_float16(x)
+        return _to_bfloat16(x) if dtype is bfloat16 else _narrow(x, dtype)
     if x.dtype.is_float and dtype.is_integer:
         return _saturate(x, dtype)
     return x.to(dtype)
@@ -35,21 +61,18 @@ def convert(x: Value, dtype: DType) -> Value:
 
 def widen(x: Value) -> Value:
     """A narrow float as a float32, and anything else as it is."""
-    if x.dtype is bfloat16:
-        return (x.bitcast(uint16).to(uint32) << 16).bitcast(float32)
-    if x.dtype is float16:
-        return x.to(float32) if x.code.has_float16_conversion else _from_float16(x)
-    return x
-
-
-def _from_float16(x: Value) -> Value:
-    bits = x.bitcast(uint16).to(int32)
-    magnitude = bits & 0x7FFF
-    normal = (magnitude << 13) + _REBIAS
-    denormal = (magnitude.to(float32) * 2.0**-24).bitcast(int32)
-    unsigned = (magnitude >= 0x7C00).choose(normal + _REBIAS, normal)
-    unsigned = (magnitude < 0x0400).choose(denormal, unsigned)
-    return (unsigned | (bits & 0x8000) << 16).bitcast(float32)
+    if x.dtype is bfloat16 or (x.dtype is float16 and x.code.has_float16_conversion):
+        return x.to(float32)
+    if not x.dtype.is_narrow_float:
+        return x
+    layout, sign = _FORMATS[x.dtype], 1 << x.dtype.bits - 1
+    bits = pattern(x).to(int32)
+    magnitude = bits & sign - 1
+    normal = (magnitude << 23 - layout.fraction_bits) + layout.rebias
+    denormal = (magnitude.to(float32) * layout.smallest).bitcast(int32)
+    unsigned = (normal.bitcast(float32) < layout.beyond).choose(normal, normal | 0xFF << 23)
+    unsigned = (magnitude < 1 << layout.fraction_bits).choose(denormal, unsigned)
+    return (unsigned | (bits & sign) << 32 - x.dtype.bits).bitcast(float32)
 
 
 def _drop_bits(bits: Value, count: int) -> Value:
@@ -58,18 +81,21 @@ def _drop_bits(bits: Value, count: int) -> Value:
 
 
 def _to_bfloat16(x: Value) -> Value:
-    return x.differs(x).choose(0x7FC0, _drop_bits(bits_of(x), 16)).to(uint16).bitcast(bfloat16)
+    return _from_pattern(x.differs(x).choose(0x7FC0, _drop_bits(bits_of(x), 16)), bfloat16)
 
 
-def _to_float16(x: Value) -> Value:
-    if x.code.has_float16_conversion:
+def _narrow(x: Value, dtype: DType) -> Value:
+    if dtype is float16 and x.code.has_float16_conversion:
         return x.to(float16)
-    magnitude = abs(x).min(2.0**16)
-    normal = _drop_bits(bits_of(magnitude) - _REBIAS, 13)
-    # The last place of 0.5 is float16's smallest denormal, so the addition does the rounding.
-    denormal = bits_of(magnitude + 0.5) - bits_of(x.like(0.5))
-    unsigned = x.differs(x).choose(0x7E00, (magnitude < 2.0**-14).choose(denormal, normal))
-    return (unsigned | bits_of(x) >> 16 & 0x8000).to(uint16).bitcast(float16)
+    layout = _FORMATS[dtype]
+    magnitude = abs(x).min(layout.beyond)
+    normal = _drop_bits(bits_of(magnitude) - layout.rebias, 23 - layout.fraction_bits)
+    # The last place of this number is the smallest denormal, so the addition does the rounding.
+    rounder = x.like(layout.smallest * 2**23)
+    denormal = bits_of(magnitude + rounder) - bits_of(rounder)
+    unsigned = (magnitude < 2.0 ** (1 - layout.bias)).choose(denormal, normal)
+    sign = bits_of(x) >> 32 - dtype.bits & 1 << dtype.bits - 1
+    return _from_pattern(x.differs(x).choose(layout.nan, unsigned) | sign, dtype)
 
 
 def _to_float32_for_narrowing(x: Value) -> Value:

@@ -17,7 +17,7 @@ from tarry.codegen.maths import (
     rounding,
     trigonometric,
 )
-from tarry.core.dtypes import DType, uint16
+from tarry.core.dtypes import DType
 from tarry.ir import primitives
 from tarry.ir.primitives import Primitive
 
@@ -115,8 +115,8 @@ _FLOAT_RULES: dict[Primitive, Rule] = _COMMON_RULES | {
 # These only pick among bit patterns or change a sign, so they need no rounding.
 _NARROW_RULES: dict[Primitive, Rule] = {
     primitives.SELECT: Value.choose,
-    primitives.NEGATE: lambda x: (x.bitcast(uint16) ^ 0x8000).bitcast(x.dtype),
-    primitives.ABS: lambda x: (x.bitcast(uint16) & 0x7FFF).bitcast(x.dtype),
+    primitives.NEGATE: lambda x: (casts.pattern(x) ^ 1 << x.dtype.bits - 1).bitcast(x.dtype),
+    primitives.ABS: lambda x: (casts.pattern(x) & (1 << x.dtype.bits - 1) - 1).bitcast(x.dtype),
     primitives.MAXIMUM: _narrow_extreme(operator.gt),
     primitives.MINIMUM: _narrow_extreme(operator.lt),
 }

@@ -1,63 +1,15 @@
-"""Host memory for tensors, and the pool that recycles it."""
+"""Host memory for tensors."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tarry.core.dtypes import DType
-from tarry.core.metrics import counters
-
-# A cache line, an AVX-512 vector, and what XLA needs to take memory without a copy.
-ALIGNMENT = 64
-# Idle memory kept for reuse. Faulting in fresh pages costs more than most kernels do.
-POOL_BYTES = 1 << 30
-
-
-class Block(NamedTuple):
-    address: int
-    capacity: int
-    memory: NDArray[np.uint8]
-
-
-class Pool:
-    """Idle blocks by capacity.
-
-    It takes no lock: finalisers call it at any moment, and each list operation is atomic.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._idle: dict[int, list[Block]] = {}
-        self._idle_bytes = 0
-
-    def take(self, size: int) -> Block:
-        counters.bytes_allocated += size
-        # Eight capacities to an octave: at most an eighth is wasted, and near sizes share blocks.
-        step = max(ALIGNMENT, 1 << size.bit_length() >> 4)
-        capacity = -(-size // step) * step or ALIGNMENT
-        try:
-            block = self._idle[capacity].pop()
-        except (KeyError, IndexError):
-            memory = np.empty(capacity + ALIGNMENT, np.uint8)
-            return Block(-(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT, capacity, memory)
-        self._idle_bytes -= capacity
-        return block
-
-    def give_back(self, block: Block) -> None:
-        if block.capacity > self._limit:
-            return
-        if self._idle_bytes + block.capacity > self._limit:
-            # What fills the pool belongs to an earlier phase of the program: start afresh.
-            self._idle, self._idle_bytes = {}, 0
-        self._idle.setdefault(block.capacity, []).append(block)
-        self._idle_bytes += block.capacity
-
-
-pool = Pool(POOL_BYTES)
+from tarry.core.pool import Block, Pool, pool
 
 
 class Buffer:

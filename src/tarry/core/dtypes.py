@@ -85,7 +85,8 @@ class DType:
         if self is bfloat16 or self in QUANTIZED:
             import ml_dtypes  # Deferred: most programs never need it.
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            scalar_type: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar_type)
         return np.dtype(self.name)
 
     @cached_property

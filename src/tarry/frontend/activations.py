@@ -5,17 +5,21 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from tarry.core.dtypes import FLOATS, NUMBERS
+from tarry.core.dtypes import FLOATS, REALS, float64
 from tarry.core.errors import ArgumentError
 from tarry.frontend import reductions
 from tarry.frontend.arguments import Axes
 from tarry.frontend.declaration import operation
-from tarry.frontend.formulas import Term, exact, rounded_once
+from tarry.frontend.formulas import exact, rounded_once
 from tarry.frontend.tensor import Tensor
 from tarry.ir import primitives
+from tarry.ir.term import Term
+
+# Enough to reach past the least denormal, and its exponential is nearly exact in either width.
+_ASIDE = 49
 
 
-@operation(x=NUMBERS)
+@operation(x=REALS)
 def relu(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """`maximum(x, 0)`.
 
@@ -25,6 +29,13 @@ def relu(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     return exact(lambda x: x.apply(primitives.MAXIMUM, 0), x, out=out)
 
 
+def _times_sigmoid(factor: Term | float, x: Term) -> Term:
+    """`exp(-x)` overflows before the result underflows, so far out a part of it is set aside."""
+    is_far = x < (-700 if x.dtype is float64 else -80)
+    growth = (is_far.choose(x.like(-_ASIDE), 0) - x).apply(primitives.EXP)
+    return x.like(factor) / (growth + 1) * is_far.choose(x.like(math.exp(-_ASIDE)), 1)
+
+
 @operation(x=FLOATS)
 def sigmoid(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """`1 / (1 + exp(-x))`.
@@ -32,7 +43,7 @@ def sigmoid(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.sigmoid(ty.asarray([0.0, -ty.inf])).tolist()
     [0.5, 0.0]
     """
-    return rounded_once(lambda x: 1 / ((-x).apply(primitives.EXP) + 1), x, out=out)
+    return rounded_once(lambda x: _times_sigmoid(1, x), x, out=out)
 
 
 @operation(x=FLOATS)
@@ -42,7 +53,7 @@ def silu(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.silu(ty.asarray([0.0, 100.0])).tolist()
     [0.0, 100.0]
     """
-    return rounded_once(lambda x: x / ((-x).apply(primitives.EXP) + 1), x, out=out)
+    return rounded_once(lambda x: _times_sigmoid(x, x), x, out=out)
 
 
 @operation(x=FLOATS)

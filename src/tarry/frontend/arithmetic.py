@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
-from tarry.core.dtypes import ALL, NUMBERS
+from tarry.core.dtypes import ALL, NUMBERS, ORDERED, REALS
 from tarry.core.errors import ArgumentError, DTypeError
 from tarry.frontend import importing, mapping
 from tarry.frontend.arguments import Operand
 from tarry.frontend.declaration import operation
-from tarry.frontend.formulas import Term, exact
+from tarry.frontend.formulas import exact, rounded_once
 from tarry.frontend.mapping import apply
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
+from tarry.ir.term import Term, length, safe_scale
 
 
 @operation(x1=ALL, x2=ALL, promotes=True)
@@ -57,7 +60,7 @@ def divide(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     return apply(primitives.DIVIDE, x1, x2, out=out, action="divide")
 
 
-@operation(x1=NUMBERS, x2=NUMBERS, promotes=True)
+@operation(x1=REALS, x2=REALS, promotes=True)
 def floor_divide(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """The quotient rounded down, `x1 // x2`. An integer divided by zero gives 0.
 
@@ -67,7 +70,7 @@ def floor_divide(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> T
     return apply(primitives.FLOOR_DIVIDE, x1, x2, out=out, action="divide")
 
 
-@operation(x1=NUMBERS, x2=NUMBERS, promotes=True)
+@operation(x1=REALS, x2=REALS, promotes=True)
 def remainder(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """What `floor_divide` leaves, `x1 % x2`. It has the sign of `x2`.
 
@@ -75,6 +78,14 @@ def remainder(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tens
     [1, 2]
     """
     return apply(primitives.REMAINDER, x1, x2, out=out, action="divide")
+
+
+# The general routine computes these powers by the same formulas, so the bits are the same.
+_SIMPLE_POWERS: dict[float, Callable[[Term], Term]] = {
+    -1: lambda x: 1 / x,
+    0.5: lambda x: x.equals(-math.inf).choose(math.inf, x.sqrt() + 0),
+    3: lambda x: x * x * x,
+}
 
 
 @operation(x1=NUMBERS, x2=NUMBERS, promotes=True)
@@ -86,16 +97,18 @@ def pow(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """
     dtype = mapping.common_dtype([x1, x2])
     exponent: Any = x2
-    if importing.is_number(exponent):
-        if dtype.is_integer and exponent < 0:
-            raise ArgumentError("integers have no negative powers: convert to a float with astype")
-        # The one product that is rounded once, and so is the correctly rounded power.
+    if dtype.is_integer and importing.is_number(exponent) and exponent < 0:
+        raise ArgumentError("integers have no negative powers: convert to a float with astype")
+    # A compiled function's argument is left alone: to look at it would tie the code to its value.
+    if type(exponent) in (int, float):
         if exponent == 2:
             return mapping.mapped("square", lambda x: (Term(x) * Term(x)).node, [x1], [dtype], out)
+        if dtype.is_float and exponent in _SIMPLE_POWERS:
+            return rounded_once(_SIMPLE_POWERS[exponent], x1, out=out)
     return apply(primitives.POWER, x1, x2, out=out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def maximum(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """The greater of each pair. NaN wins.
 
@@ -105,7 +118,7 @@ def maximum(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor
     return apply(primitives.MAXIMUM, x1, x2, out=out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def minimum(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """The lesser of each pair. NaN wins.
 
@@ -137,12 +150,44 @@ def positive(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
 
 @operation(x=NUMBERS)
 def abs(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
-    """The magnitude.
+    """The magnitude. That of a complex number is real.
 
     >>> ty.abs(ty.asarray([1, -2])).tolist()
     [1, 2]
     """
+    if x.dtype.is_complex:
+        return exact(Term.__abs__, x, out=out)
     return apply(primitives.ABS, x, out=out)
+
+
+@operation(x=ALL)
+def real(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
+    """The real part, as a new tensor.
+
+    >>> ty.real(ty.asarray([1 + 2j])).tolist()
+    [1.0]
+    """
+    return exact(lambda x: x.real, x, out=out)
+
+
+@operation(x=ALL)
+def imag(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
+    """The imaginary part, as a new tensor. That of a real number is zero.
+
+    >>> ty.imag(ty.asarray([1 + 2j])).tolist()
+    [2.0]
+    """
+    return exact(lambda x: x.imag, x, out=out)
+
+
+@operation(x=ALL)
+def conj(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
+    """The complex conjugate. A real number is its own.
+
+    >>> ty.conj(ty.asarray([1 + 2j])).tolist()
+    [(1-2j)]
+    """
+    return exact(Term.conjugate, x, out=out)
 
 
 @operation(x=NUMBERS)
@@ -167,7 +212,7 @@ def reciprocal(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
 
 @operation(x=NUMBERS)
 def sign(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
-    """-1, 0 or 1, by the sign. NaN stays NaN.
+    """-1, 0 or 1, by the sign. NaN stays NaN. A complex number gives `x / abs(x)`, or 0.
 
     >>> ty.sign(ty.asarray([-3.0, 0.0, 2.0])).tolist()
     [-1.0, 0.0, 1.0]
@@ -177,14 +222,20 @@ def sign(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
         rest = (x < 0).choose(x.like(-1), x.apply(primitives.ABS)) if x.dtype.lowest < 0 else x
         return (x > 0).choose(x.like(1), rest)
 
-    return exact(formula, x, out=out)
+    def direction(z: Term) -> Term:
+        scale = safe_scale(z.real, z.imag)
+        across, up = z.real * scale, z.imag * scale
+        size = length(across, up)
+        return size.equals(0).choose(0, Term.complex(across / size, up / size))
+
+    return exact(direction if x.dtype.is_complex else formula, x, out=out)
 
 
 def _rounded(primitive: Primitive, x: Tensor, out: Tensor | None) -> Tensor:
     return apply(primitive, x, out=out) if x.dtype.is_float else positive(x, out=out)
 
 
-@operation(x=NUMBERS)
+@operation(x=REALS)
 def floor(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """The nearest whole number at or below.
 
@@ -194,7 +245,7 @@ def floor(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     return _rounded(primitives.FLOOR, x, out)
 
 
-@operation(x=NUMBERS)
+@operation(x=REALS)
 def ceil(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """The nearest whole number at or above.
 
@@ -204,7 +255,7 @@ def ceil(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     return _rounded(primitives.CEIL, x, out)
 
 
-@operation(x=NUMBERS)
+@operation(x=REALS)
 def trunc(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """The nearest whole number towards zero.
 
@@ -216,15 +267,19 @@ def trunc(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
 
 @operation(x=NUMBERS)
 def round(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
-    """The nearest whole number. A tie goes to the even one.
+    """The nearest whole number. A tie goes to the even one. Complex parts are rounded apart.
 
     >>> ty.round(ty.asarray([-1.5, 0.5, 2.75])).tolist()
     [-2.0, 0.0, 3.0]
     """
-    return _rounded(primitives.ROUND, x, out)
+
+    def by_parts(z: Term) -> Term:
+        return Term.complex(z.real.apply(primitives.ROUND), z.imag.apply(primitives.ROUND))
+
+    return exact(by_parts, x, out=out) if x.dtype.is_complex else _rounded(primitives.ROUND, x, out)
 
 
-@operation(x=NUMBERS)
+@operation(x=REALS)
 def clip(
     x: Tensor,
     /,
@@ -247,10 +302,13 @@ def clip(
         if limit is None:
             continue
         bound = importing.as_operands([x, limit])[1]
+        if mapping.common_dtype([bound]).is_complex:
+            raise DTypeError("complex numbers have no order, so clip's limits must be real")
         if dtype.is_integer and mapping.common_dtype([bound]).is_float:
             raise DTypeError(f"clip keeps the dtype {dtype}, so its limits must be integers")
-        is_whole = dtype.is_integer and importing.is_number(bound)
-        if is_whole and (bound <= widest if primitive is primitives.MAXIMUM else bound >= widest):
+        # A dtype with no infinity may be unable to hold a limit that it could never pass.
+        may_pass = math.isfinite(widest) and importing.is_number(bound)
+        if may_pass and (bound <= widest if primitive is primitives.MAXIMUM else bound >= widest):
             continue
         steps.append(primitive)
         operands.append(bound)

@@ -24,7 +24,7 @@ _KINDS = {
     "unsigned integer": dtypes.UNSIGNED,
     "integral": dtypes.INTEGERS,
     "real floating": dtypes.FLOATS,
-    "complex floating": (),
+    "complex floating": dtypes.COMPLEX,
     "numeric": dtypes.NUMBERS,
 }
 
@@ -38,29 +38,32 @@ def copy_of(x: Tensor, dtype: DType, storage_dtype: DType, device: Device) -> Te
     node = broadcasting.stored_in(x, x._shape, order)
     if node.dtype is not storage_dtype:
         node = record.convert(build.convert(node, x.dtype), storage_dtype)
-    return broadcasting.restored(record.result(node, device, dtype), order)
+    made = broadcasting.restored(record.result(node, device, dtype), order)
+    made._names = x._names
+    return made
 
 
 @operation(x=ALL)
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
     """`x` in another dtype. A float that an integer cannot hold saturates, and NaN gives 0.
 
+    A complex tensor converts only to a complex dtype or to bool.
+
     >>> ty.astype(ty.asarray([1.9, 300.0, ty.nan]), ty.int8).tolist()
     [1, 127, 0]
     """
     dtype, device = arguments.dtype(dtype), arguments.device(device or x.device)
     if dtype is not x.dtype:
+        importing.refuse_lost_part(x.dtype, dtype, x)
         return copy_of(x, dtype, dtype, device)
     return copy_of(x, dtype, x.storage_dtype, device) if copy or device is not x.device else x
 
 
 def stored_as(x: Tensor, dtype: DType) -> Tensor:
     dtype = arguments.dtype(dtype)
-    if dtype is not x.dtype and not (
-        dtype.is_float and x.dtype.is_float and dtype.bits < x.dtype.bits
-    ):
+    if dtype is not x.dtype and not (dtype.kind is x.dtype.kind and dtype.bits < x.dtype.bits):
         raise DTypeError(
-            f"{x.dtype} cannot be stored as {dtype}: only a float as a narrower float",
+            f"{x.dtype} cannot be stored as {dtype}: only as a narrower dtype of the same kind",
             origins=record.origins(("the tensor", x)),
         )
     return copy_of(x, x.dtype, dtype, x.device)
@@ -70,7 +73,7 @@ def _dtype_of(value: Any) -> DType:
     return arguments.dtype(value.dtype if isinstance(value, (Tensor, np.ndarray)) else value)
 
 
-def result_type(*arrays_and_dtypes: Tensor | DType | float) -> DType:
+def result_type(*arrays_and_dtypes: Tensor | DType | complex) -> DType:
     """The dtype that these tensors, dtypes and Python numbers would be computed in together.
 
     >>> ty.result_type(ty.int8, ty.uint8), ty.result_type(ty.float16, 1.0)
@@ -96,7 +99,8 @@ def can_cast(from_: DType | Tensor, to: DType, /) -> bool:
     (True, False)
     """
     source, target = _dtype_of(from_), arguments.dtype(to)
-    if promotion.category(source) != promotion.category(target):
+    is_one_kind = promotion.category(source) == promotion.category(target)
+    if not (is_one_kind or (source.is_float and target.is_complex)):
         return False
     try:
         return promotion.promote(source, target) is target
@@ -135,14 +139,14 @@ class IntegerInfo(NamedTuple):
 
 
 def finfo(type: DType | Tensor, /) -> FloatInfo:
-    """The precision and range of a float dtype.
+    """The precision and range of a float dtype, or of a complex one's parts.
 
     >>> ty.finfo(ty.float16).max
     65504.0
     """
     import ml_dtypes  # Deferred: most programs never need it.
 
-    dtype = _dtype_of(type)
+    dtype = _dtype_of(type).real
     if not dtype.is_float:
         raise DTypeError(f"finfo takes a float dtype, not {dtype}: for integers use iinfo")
     info = cast(Any, ml_dtypes).finfo(dtype.numpy)

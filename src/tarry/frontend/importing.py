@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tarry.core import guards, promotion
 from tarry.core.buffer import Buffer
 from tarry.core.device import Device
-from tarry.core.dtypes import DType, bfloat16, bool_, int64
+from tarry.core.dtypes import DType, bool_, complex128, float64, int64
 from tarry.core.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from tarry.core.options import current
 from tarry.core.promotion import Tier
@@ -24,10 +24,11 @@ from tarry.ir.node import Node
 
 _SEQUENCES = (list, tuple, range)
 _RAGGED = "the nested sequences have different lengths, so they do not make a tensor"
+_TOO_LARGE = "the data has an integer that does not fit in {}"
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float))
+    return isinstance(value, (int, float, complex))
 
 
 def weak(value: Any) -> Any:
@@ -38,7 +39,19 @@ def weak(value: Any) -> Any:
 def dtype_of_number(value: Any) -> DType:
     if type(value) is bool:
         return bool_
-    return int64 if isinstance(value, int) else current().default_float
+    if isinstance(value, int):
+        return int64
+    default = current().default_float
+    return default.complex if isinstance(value, complex) else default
+
+
+def refuse_lost_part(source: DType, target: DType, value: Any = None) -> None:
+    if source.is_complex and not (target.is_complex or target is bool_):
+        raise DTypeError(
+            f"converting {source} to {target} would drop the imaginary part: "
+            "take ty.real or ty.abs first",
+            origins=record.origins(("the tensor", value)),
+        )
 
 
 def promoted(operands: Sequence[Any]) -> DType:
@@ -62,8 +75,11 @@ def from_array(array: NDArray[Any], dtype: DType | None) -> Node:
     """A copy of `array`."""
     own = arguments.dtype(array.dtype)
     dtype = dtype or own
-    # NumPy's casts from floats to integers do not saturate, and those to bfloat16 round twice.
-    copied = own if (own.is_float and dtype.is_integer) or dtype is bfloat16 else dtype
+    refuse_lost_part(own, dtype)
+    # NumPy's casts from floats to integers do not saturate. Those of ml_dtypes, which defines the
+    # dtypes that NumPy lacks, may round twice or be missing.
+    is_numpy_cast = own.numpy.isbuiltin == dtype.numpy.isbuiltin == 1
+    copied = dtype if is_numpy_cast and not (own.is_float and dtype.is_integer) else own
     with np.errstate(over="ignore", invalid="ignore"):
         buffer = Buffer.copy_of(array, copied)
     imported(buffer.nbytes)
@@ -105,28 +121,36 @@ def _from_python(data: Any, dtype: DType | None) -> Node:
     if any(issubclass(kind, (Tensor, Symbolic)) for kind in types):
         return _stacked(data, dtype or promoted(as_operands(_leaves(data))))
     for kind in types:
-        if not issubclass(kind, (int, float, np.generic)) and not hasattr(kind, "__array__"):
-            raise DTypeError(f"a tensor holds real numbers, and this data has a {kind.__name__}")
-    is_python = types <= {bool, int, float}
-    if is_python and dtype is None:
-        is_whole = bool(types) and float not in types
-        dtype = (int64 if int in types else bool_) if is_whole else current().default_float
+        if not issubclass(kind, (int, float, complex, np.generic)) and not hasattr(kind, "__array__"):
+            raise DTypeError(f"a tensor holds numbers, and this data has a {kind.__name__}")
+    if not types <= {bool, int, float, complex}:
+        return from_array(_array_of(data, None), dtype)
+    if dtype is None:
+        dtype = promoted([kind() for kind in types or [float]])
+    if not dtype.is_integer or not types <= {bool, int}:
+        return from_array(_array_of(data, complex128 if complex in types else float64), dtype)
     # Whole numbers go straight to an integer dtype, so that NumPy checks their range.
-    direct = None
-    if is_python and dtype is not None:
-        direct = dtype.numpy if dtype.is_integer and float not in types else np.dtype(np.float64)
+    if not dtype.is_packed:
+        return from_array(_array_of(data, dtype), dtype)
+    array = _array_of(data, int64)
+    if ((array < dtype.lowest) | (array > dtype.highest)).any():
+        raise RangeError(_TOO_LARGE.format(dtype))
+    return from_array(array.astype(dtype.numpy), dtype)
+
+
+def _array_of(data: Any, dtype: DType | None) -> NDArray[Any]:
     try:
-        array = np.asarray(data, direct)
+        return np.asarray(data, None if dtype is None else dtype.numpy)
     except OverflowError:
-        raise RangeError(f"the data has an integer that does not fit in {dtype}") from None
+        raise RangeError(_TOO_LARGE.format(dtype)) from None
     except ValueError:
         raise ShapeError(_RAGGED) from None
-    return from_array(array, dtype)
 
 
 def node_of(data: Any, dtype: DType | None) -> Node:
     """The value of anything that `asarray` takes."""
     if isinstance(data, Tensor):
+        refuse_lost_part(data.dtype, dtype or data.dtype, data)
         return record.read(data, dtype)
     if isinstance(data, np.ndarray) and hasattr(data, "mask"):
         raise ArgumentError("a tensor has no mask: pass the masked array's .filled(value)")

@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
-from tarry.core.dtypes import ALL, INTEGERS, bool_, float64
+from tarry.core.dtypes import ALL, INTEGERS, ORDERED, bool_, float8_e4m3fn, float64
 from tarry.frontend import importing, mapping
 from tarry.frontend.arguments import Operand
 from tarry.frontend.declaration import BITS, operation
-from tarry.frontend.formulas import Term, exact
+from tarry.frontend.formulas import exact
 from tarry.frontend.mapping import apply
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
+from tarry.ir.term import Term
 
 
 def _compare(
     primitive: Primitive, x1: Any, x2: Any, out: Tensor | None, swap: bool = False
 ) -> Tensor:
-    made = mapping.quick(primitive, x2, x1) if swap else mapping.quick(primitive, x1, x2)
-    if made is not None:
-        return mapping.deliver(made, out)
+    # That dtype would turn a number beyond its range into NaN.
+    if getattr(x1 if isinstance(x1, Tensor) else x2, "dtype", None) is not float8_e4m3fn:
+        made = mapping.quick(primitive, x2, x1) if swap else mapping.quick(primitive, x1, x2)
+        if made is not None:
+            return mapping.deliver(made, out)
     operands = [x1, x2]
     dtype = mapping.common_dtype(operands)
-    if dtype.is_integer and isinstance(x1, Tensor) != isinstance(x2, Tensor):
+    is_bounded = dtype.is_integer or dtype is float8_e4m3fn
+    if is_bounded and isinstance(x1, Tensor) != isinstance(x2, Tensor):
         # A number that the dtype cannot hold is beyond every element, as an infinity is.
         place = int(isinstance(x1, Tensor))
-        if not dtype.lowest <= operands[place] <= dtype.highest:
+        if operands[place] < dtype.lowest or operands[place] > dtype.highest:
             operands[place], dtype = math.inf if operands[place] > 0 else -math.inf, float64
 
     def compare(left: Node, right: Node) -> Node:
@@ -59,7 +62,7 @@ def not_equal(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tens
     return _compare(primitives.NOT_EQUAL, x1, x2, out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def less(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """`x1 < x2`.
 
@@ -69,7 +72,7 @@ def less(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     return _compare(primitives.LESS, x1, x2, out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def less_equal(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """`x1 <= x2`.
 
@@ -79,7 +82,7 @@ def less_equal(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Ten
     return _compare(primitives.LESS_EQUAL, x1, x2, out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def greater(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """`x1 > x2`.
 
@@ -89,7 +92,7 @@ def greater(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor
     return _compare(primitives.LESS, x1, x2, out, swap=True)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def greater_equal(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """`x1 >= x2`.
 
@@ -97,14 +100,6 @@ def greater_equal(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> 
     [False, True, True]
     """
     return _compare(primitives.LESS_EQUAL, x1, x2, out, swap=True)
-
-
-def _test(test: Callable[[Term], Term], x: Tensor, out: Tensor | None, otherwise: bool) -> Tensor:
-    """A test of floats that has one answer for every integer."""
-    if x.dtype.is_float:
-        return exact(test, x, out=out)
-    # Written in terms of `x`, so that an error in computing it is not lost.
-    return exact(lambda x: x.equals(x) if otherwise else x.is_nan(), x, out=out)
 
 
 @operation(x=ALL)
@@ -124,7 +119,7 @@ def isinf(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.isinf(ty.asarray([1.0, -ty.inf])).tolist()
     [False, True]
     """
-    return _test(lambda x: abs(x).equals(math.inf), x, out, otherwise=False)
+    return exact(Term.is_infinite, x, out=out)
 
 
 @operation(x=ALL)
@@ -134,10 +129,10 @@ def isfinite(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.isfinite(ty.asarray([1.0, ty.inf, ty.nan])).tolist()
     [True, False, False]
     """
-    return _test(lambda x: abs(x) < math.inf, x, out, otherwise=True)
+    return exact(Term.is_finite, x, out=out)
 
 
-@operation(x=ALL)
+@operation(x=ORDERED)
 def signbit(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """Whether the sign bit is set.
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
-from tarry.core.dtypes import ALL, FLOATS, float64
+from tarry.core.dtypes import ALL, FLOATS, ORDERED
 from tarry.frontend.arguments import Operand
 from tarry.frontend.declaration import operation
-from tarry.frontend.formulas import Term, exact, rounded_once
+from tarry.frontend.formulas import exact, rounded_once
 from tarry.frontend.mapping import apply
 from tarry.frontend.tensor import Tensor
-from tarry.ir import primitives
+from tarry.ir import primitives, term
+from tarry.ir.term import Term
 
 
 @operation(x=ALL)
@@ -203,7 +202,7 @@ def atanh(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     return apply(primitives.ATANH, x, out=out)
 
 
-@operation(x=ALL)
+@operation(x=ORDERED)
 def erf(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """The error function.
 
@@ -220,10 +219,10 @@ def rsqrt(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.rsqrt(ty.asarray([4.0, 16.0])).tolist()
     [0.5, 0.25]
     """
-    return rounded_once(lambda x: 1 / x.apply(primitives.SQRT), x, out=out)
+    return rounded_once(lambda x: 1 / x.sqrt(), x, out=out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def atan2(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """The angle of the point `(x2, x1)`, in radians.
 
@@ -233,30 +232,17 @@ def atan2(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     return apply(primitives.ATAN2, x1, x2, out=out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def hypot(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """`sqrt(x1**2 + x2**2)`, with no overflow on the way.
 
     >>> ty.hypot(ty.asarray([3.0]), 4.0).tolist()
     [5.0]
     """
-
-    def formula(a: Term, b: Term) -> Term:
-        a, b = abs(a), abs(b)
-        # Scaling by a power of two is exact, and keeps both squares in range.
-        far = 2.0 ** (600 if a.dtype is float64 else 90)
-        edge = 2.0 ** (500 if a.dtype is float64 else 50)
-        larger = a.apply(primitives.MAXIMUM, b)
-        small_scale = (larger < 1 / edge).choose(a.like(far), 1)
-        scale = (larger > edge).choose(a.like(1 / far), small_scale)
-        x, y = a * scale, b * scale
-        length = (x * x + y * y).apply(primitives.SQRT) / scale
-        return (a.equals(math.inf) | b.equals(math.inf)).choose(a.like(math.inf), length)
-
-    return rounded_once(formula, x1, x2, out=out)
+    return rounded_once(term.hypot, x1, x2, out=out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def logaddexp(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """`log(exp(x1) + exp(x2))`, with no overflow on the way.
 
@@ -272,19 +258,14 @@ def logaddexp(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tens
     return rounded_once(formula, x1, x2, out=out)
 
 
-@operation(x1=ALL, x2=ALL, promotes=True)
+@operation(x1=ORDERED, x2=ORDERED, promotes=True)
 def copysign(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     """The magnitude of `x1` with the sign of `x2`.
 
     >>> ty.copysign(ty.asarray([1.0, -2.0]), -0.0).tolist()
     [-1.0, -2.0]
     """
-
-    def formula(a: Term, b: Term) -> Term:
-        bits = a.bits()
-        return ((bits & bits.dtype.highest) | (b.bits() & bits.dtype.lowest)).from_bits(a.dtype)
-
-    return exact(formula, x1, x2, out=out, floating=True)
+    return exact(Term.with_sign_of, x1, x2, out=out, floating=True)
 
 
 @operation(x1=FLOATS, x2=FLOATS, promotes=True)

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
-from tarry.core.dtypes import DType, bfloat16, bool_, float16, float32, float64
+from tarry.core import dtypes
+from tarry.core.dtypes import DType, bool_
 from tarry.core.sizes import Shape
 from tarry.ir import build, primitives
 from tarry.ir.graph import Graph
@@ -21,7 +22,14 @@ from tarry.ir.primitives import Family, Primitive
 # The starts and the steps of a slice or an update.
 Region: TypeAlias = tuple[Shape, tuple[int, ...]]
 
-_SIGNIFICAND_BITS = {float16: 11, bfloat16: 8, float32: 24, float64: 53}
+_SIGNIFICAND_BITS = {
+    dtypes.float8_e5m2: 3,
+    dtypes.float8_e4m3fn: 4,
+    dtypes.bfloat16: 8,
+    dtypes.float16: 11,
+    dtypes.float32: 24,
+    dtypes.float64: 53,
+}
 
 
 def simplify(graph: Graph) -> Graph:
@@ -68,8 +76,11 @@ def _survives(dtype: DType, other: DType) -> bool:
     """Whether every value of `dtype` comes back unchanged from `other`."""
     if dtype is bool_ or other is bool_:
         return dtype is bool_
+    if dtype.is_complex:
+        return other.is_complex and other.bits > dtype.bits
+    other = other.real
     if dtype.is_float:
-        return other.is_float and other.bits > dtype.bits
+        return other is dtype or (other.is_float and other.bits > dtype.bits)
     return dtype.bits <= (_SIGNIFICAND_BITS[other] if other.is_float else other.bits)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tarry.backends.protocol import Backend
 from tarry.core.device import Device
 from tarry.ir.graph import Graph
+from tarry.passes.native import to_native
 
 # The imports below are deferred: a back end brings its compiler, and `import tarry` must be quick.
 
@@ -34,7 +35,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "cpu": Kind(_cpu, ("kernels", "llvm", "asm"), passes=()),
+    "cpu": Kind(_cpu, ("kernels", "llvm", "asm"), passes=(to_native,)),
     "reference": Kind(_reference, ()),
 }
 

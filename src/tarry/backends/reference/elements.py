@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.core.dtypes import DType, bfloat16, bool_, float32
+from tarry.core.dtypes import DType, bool_, float16, float32, int8
 from tarry.ir import primitives
 from tarry.ir.literal import Literal
 from tarry.ir.node import Node
@@ -32,26 +32,35 @@ def apply(node: Node, operands: Sequence[Array]) -> Array:
         return operands[0].view(node.dtype.numpy)
     if dtype.is_narrow_float:
         operands, dtype = [operand.astype(np.float32) for operand in operands], float32
+    if dtype.is_packed:
+        operands, dtype = [operand.astype(np.int8) for operand in operands], int8
     if primitive is primitives.CONVERT:
         return convert(operands[0], node.dtype)
-    if primitive is primitives.POWER and dtype.is_integer:
-        return _integer_power(*operands)
-    if primitive in _APPROXIMATED:
-        # In float64, so that a float32 result is as near as can be to the true one.
-        wide = _APPROXIMATED[primitive](*(operand.astype(np.float64) for operand in operands))
-        result = np.asarray(wide, dtype.numpy)
+    if primitive is primitives.POWER:
+        result = _integer_power(*operands) if dtype.is_integer else _power(*operands)
+    elif primitive in _APPROXIMATED:
+        result = _approximate(_APPROXIMATED[primitive], *operands)
     else:
         result = np.asarray(_EXACT[primitive](*operands))
     return result.astype(node.dtype.numpy, copy=False)
 
 
+def _approximate(function: Callable[..., Any], *operands: Array) -> Array:
+    """In double precision, so that a single-precision result is as near as can be to the truth."""
+    dtype = operands[0].dtype
+    wide = np.promote_types(dtype, np.float64)
+    return np.asarray(function(*(operand.astype(wide) for operand in operands)), dtype)
+
+
 def convert(x: Array, dtype: DType) -> Array:
-    """`x`, which is not bfloat16, as `dtype`: rounded once, saturated if it is a float."""
+    """`x`, of one of NumPy's own dtypes, as `dtype`: rounded once, saturated if it is a float."""
     if dtype is bool_:
         return np.asarray(x != 0)
+    if x.dtype.kind == "c" and not dtype.is_complex:
+        x = x.real
     if dtype.is_integer and x.dtype.kind == "f":
         return _saturate(x.astype(np.float64), dtype)
-    if dtype is bfloat16 and x.dtype != np.float32:
+    if dtype.is_narrow_float and dtype is not float16 and x.dtype != np.float32:
         # ml_dtypes goes by way of float32, and so rounds twice.
         x = _to_float32_by_odd(_to_float64_by_odd(x))
     return x.astype(dtype.numpy)
@@ -89,6 +98,37 @@ def _integer_power(*operands: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, power)
 
 
+def _power(*operands: Array) -> Array:
+    """A few powers are defined by simpler formulas, which the frontend may write in their place."""
+    x, y = operands
+    # `np.power` turns a repeated exponent of 0.5 into a square root, which differs at -inf.
+    general = _approximate(np.float_power, x, y)
+    if x.dtype.kind == "c":
+        return np.where(y == 2, x * x, general)
+    simple = {-1: 1 / x, 0.5: np.where(x == -np.inf, -x, np.sqrt(x) + 0), 2: x * x, 3: x * x * x}
+    return np.select([y == exponent for exponent in simple], list(simple.values()), general)
+
+
+def _floor_divide(x: Array, y: Array) -> Array:
+    if x.dtype.kind != "f":
+        return np.asarray(x // y)
+    # The standard takes the limit at an infinity, where NumPy follows Python.
+    return np.where(np.isinf(x) | np.isinf(y), x / y, x // y)
+
+
+def _complex(real: Array, imag: Array) -> Array:
+    # `real + 1j * imag` would turn an infinite part into NaN.
+    return np.stack([real, imag], axis=-1).view(np.promote_types(real.dtype, np.complex64))[..., 0]
+
+
+def _log1p(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.asarray(np.log1p(x))
+    # NumPy adds 1 to a complex number first, and so loses a small one.
+    whole, near = np.log1p(x), np.log1p(x.real * (x.real + 2) + x.imag**2) / 2
+    return _complex(np.where(abs(x) < 0.5, near, whole.real), whole.imag)
+
+
 def _maximum(a: Array, b: Array) -> Array:
     # NumPy leaves the choice between 0.0 and -0.0 to the processor. Here it is the second.
     return np.where((a > b) | (a != a), a, b)
@@ -113,12 +153,15 @@ def _shift_right(x: Array, count: Array) -> Array:
 _EXACT: dict[Primitive, Callable[..., Any]] = {
     primitives.NEGATE: np.negative,
     primitives.ABS: np.abs,
+    primitives.REAL: np.real,
+    primitives.IMAG: np.imag,
+    primitives.COMPLEX: _complex,
     primitives.ADD: np.add,
     primitives.SUBTRACT: np.subtract,
     primitives.MULTIPLY: np.multiply,
     primitives.DIVIDE: np.divide,
     # These two follow Python's signs. On integers, both give 0 for a divisor of 0.
-    primitives.FLOOR_DIVIDE: np.floor_divide,
+    primitives.FLOOR_DIVIDE: _floor_divide,
     primitives.REMAINDER: np.remainder,
     primitives.MAXIMUM: _maximum,
     primitives.MINIMUM: _minimum,
@@ -140,12 +183,10 @@ _EXACT: dict[Primitive, Callable[..., Any]] = {
 }
 
 _APPROXIMATED: dict[Primitive, Callable[..., Any]] = {
-    # `np.power` turns a repeated exponent of 0.5 into a square root, which differs at -inf.
-    primitives.POWER: np.float_power,
     primitives.EXP: np.exp,
     primitives.EXPM1: np.expm1,
     primitives.LOG: np.log,
-    primitives.LOG1P: np.log1p,
+    primitives.LOG1P: _log1p,
     primitives.LOG2: np.log2,
     primitives.LOG10: np.log10,
     primitives.SIN: np.sin,

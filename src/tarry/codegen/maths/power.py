@@ -17,6 +17,7 @@ from tarry.codegen.maths.floats import (
     polynomial,
     power_of_two,
     product_with_error,
+    sqrt,
     sum_with_error,
 )
 from tarry.codegen.maths.logarithm import decompose, log_of_normal, with_edges
@@ -27,9 +28,13 @@ _TWO_THIRDS_LOW = 2.0**-53 / 3
 
 
 def power(x: Value, y: Value) -> Value:
-    """Within 1 ULP in float32 and 1 ULP in float64. A result that a float can hold is exact."""
+    """Within 1.5 ULP in float32 and 1.5 ULP in float64. A result that a float holds is exact."""
     base = abs(x)
     magnitude = _single(base, y) if x.dtype is float32 else _double(base, y)
+    # The frontend writes these powers out when it sees them, and must get the same bits.
+    square = base * base
+    for exponent, simple in ((-1, 1 / base), (0.5, sqrt(base)), (2, square), (3, square * base)):
+        magnitude = y.equals(exponent).choose(simple, magnitude)
     # These are 1 even when the other operand is infinite or NaN.
     magnitude = (base.equals(1) | y.equals(0)).choose(1, magnitude)
     half = y * 0.5

@@ -15,7 +15,7 @@ def remainder(x: Value, y: Value) -> Value:
 
 
 def floor_divide(x: Value, y: Value) -> Value:
-    """Python's `x // y`, and `x / y` where `y` is zero.
+    """Python's `x // y`, and `x / y` where `y` is zero or either is infinite.
 
     It is not `floor(x / y)`, whose quotient may round up to an integer: `1 // 0.1` is 9.
     """
@@ -24,7 +24,8 @@ def floor_divide(x: Value, y: Value) -> Value:
     whole = _has_other_sign(rest, y).choose(whole - 1, whole)
     below = floor(whole)
     nearest = (whole - below > 0.5).choose(below + 1, below)
-    return y.equals(0).choose(quotient, copysign(nearest, quotient))
+    is_limit = y.equals(0) | abs(x).equals(math.inf) | abs(y).equals(math.inf)
+    return is_limit.choose(quotient, copysign(nearest, quotient))
 
 
 def _has_other_sign(rest: Value, y: Value) -> Value:
