@@ -46,6 +46,7 @@ from tarry.core.errors import (
 )
 from tarry.core.metrics import metrics
 from tarry.core.options import configure, options
+from tarry.frontend import suggestions as _suggestions
 from tarry.frontend.activations import gelu, log_softmax, relu, sigmoid, silu, softmax
 from tarry.frontend.arithmetic import (
     abs,
@@ -92,7 +93,8 @@ from tarry.frontend.creation import (
 from tarry.frontend.cumulative import cumulative_prod, cumulative_sum, diff
 from tarry.frontend.datatypes import astype, can_cast, finfo, iinfo, isdtype, result_type
 from tarry.frontend.grids import broadcast_shapes, eye, linspace, meshgrid
-from tarry.frontend.indexing import take, take_along_axis
+from tarry.frontend.indexing import index_add, take, take_along_axis
+from tarry.frontend.insight import explain, profile
 from tarry.frontend.inspection import __array_namespace_info__
 from tarry.frontend.linear_algebra import matmul
 from tarry.frontend.logic import (
@@ -122,16 +124,20 @@ from tarry.frontend.manipulation import (
     broadcast_arrays,
     broadcast_to,
     concat,
+    diagonal,
     expand_dims,
+    flatten,
     flip,
     matrix_transpose,
     moveaxis,
     permute_dims,
     reshape,
     roll,
+    sliding_window_view,
     split,
     squeeze,
     stack,
+    transpose,
     unstack,
 )
 from tarry.frontend.masks import allclose, count_nonzero, masked_fill, nonzero
@@ -163,8 +169,21 @@ from tarry.frontend.maths import (
     tan,
     tanh,
 )
-from tarry.frontend.reading import eval, explain, sync
-from tarry.frontend.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from tarry.frontend.reading import eval, sync
+from tarry.frontend.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    logsumexp,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
 from tarry.frontend.repetition import pad, repeat, tile
 from tarry.frontend.sets import (
     bincount,
@@ -174,6 +193,7 @@ from tarry.frontend.sets import (
     unique_inverse,
     unique_values,
 )
+from tarry.frontend.sharing import from_dlpack
 from tarry.frontend.sorting import argsort, searchsorted, sort, topk
 from tarry.frontend.tensor import Tensor
 from tarry.transforms.compiled import compile
@@ -186,7 +206,7 @@ else:
         # These load on first use, to keep `import tarry` quick.
         if name in ("fft", "linalg", "random"):
             return _importlib.import_module(f"tarry.{name}")
-        raise AttributeError(f"module 'tarry' has no attribute {name!r}")
+        raise _suggestions.missing_function(name, __all__)
 
 
 def __dir__() -> list[str]:
@@ -257,6 +277,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "diagonal",
     "diff",
     "divide",
     "e",
@@ -273,6 +294,7 @@ __all__ = [
     "eye",
     "fft",
     "finfo",
+    "flatten",
     "flip",
     "float8",
     "float8_e4m3fn",
@@ -282,6 +304,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "gelu",
@@ -290,6 +313,7 @@ __all__ = [
     "hypot",
     "iinfo",
     "imag",
+    "index_add",
     "inf",
     "int4",
     "int8",
@@ -317,6 +341,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "masked_fill",
     "matmul",
     "matrix_transpose",
@@ -344,6 +369,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "profile",
     "random",
     "real",
     "reciprocal",
@@ -362,6 +388,7 @@ __all__ = [
     "silu",
     "sin",
     "sinh",
+    "sliding_window_view",
     "softmax",
     "sort",
     "split",
@@ -380,6 +407,7 @@ __all__ = [
     "tensordot",
     "tile",
     "topk",
+    "transpose",
     "tril",
     "triu",
     "trunc",

@@ -19,7 +19,7 @@ from tarry.core.dtypes import ALL, ORDERED, DType, float64
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Size
-from tarry.frontend import arguments, lines, record
+from tarry.frontend import arguments, lines, naming, record
 from tarry.frontend.arguments import Axes, DeviceLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.storage import static
@@ -114,7 +114,7 @@ def _along_one(name: str, x: Tensor, n: int | None, axis: int, norm: str) -> Ten
     return _transform(name, x, None if n is None else [n], [axis], norm)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def fft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The transform along one axis.
 
@@ -124,7 +124,7 @@ def fft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backwa
     return _along_one("fftn", x, n, axis, norm)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def ifft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `fft`.
 
@@ -134,7 +134,7 @@ def ifft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backw
     return _along_one("ifftn", x, n, axis, norm)
 
 
-@operation(x=ORDERED)
+@operation(x=ORDERED, names=naming.kept)
 def rfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The first `n // 2 + 1` terms of the transform of a real signal, which settle the rest.
 
@@ -144,7 +144,7 @@ def rfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backw
     return _along_one("rfftn", x, n, axis, norm)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def irfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `rfft`. A signal of odd length needs its `n`.
 
@@ -154,7 +154,7 @@ def irfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "back
     return _along_one("irfftn", x, n, axis, norm)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def hfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The real transform of a signal with Hermitian symmetry, given its first half.
 
@@ -165,7 +165,7 @@ def hfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backw
     return _along_one("irfftn", mirrored, n, axis, _OPPOSITE.get(norm, norm))
 
 
-@operation(x=ORDERED)
+@operation(x=ORDERED, names=naming.kept)
 def ihfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `hfft`.
 
@@ -175,7 +175,7 @@ def ihfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "back
     return ty.conj(_along_one("rfftn", x, n, axis, _OPPOSITE.get(norm, norm)))
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def fftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """The transform along several axes, or all. In `s`, -1 keeps an axis as it is.
 
@@ -185,7 +185,7 @@ def fftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "backw
     return _transform("fftn", x, s, axes, norm)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def ifftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """The inverse of `fftn`.
 
@@ -195,7 +195,7 @@ def ifftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "back
     return _transform("ifftn", x, s, axes, norm)
 
 
-@operation(x=ORDERED)
+@operation(x=ORDERED, names=naming.kept)
 def rfftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """`fftn` of a real signal, with the last of the axes cut short as in `rfft`.
 
@@ -205,7 +205,7 @@ def rfftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "back
     return _transform("rfftn", x, s, axes, norm)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def irfftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """The inverse of `rfftn`. `s` is the shape of the result along the axes.
 

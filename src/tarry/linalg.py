@@ -20,7 +20,7 @@ from tarry.core.dtypes import ALL, NUMBERS, DType
 from tarry.core.errors import ArgumentError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Shape
-from tarry.frontend import arguments, broadcasting, importing, record
+from tarry.frontend import arguments, broadcasting, importing, naming, record
 from tarry.frontend.arguments import Axes
 from tarry.frontend.contraction import tensordot, vecdot
 from tarry.frontend.declaration import operation
@@ -347,7 +347,7 @@ def trace(x: Tensor, /, *, offset: int = 0, dtype: DType | None = None) -> Tenso
     return ty.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
-@operation(x1=NUMBERS, x2=NUMBERS)
+@operation(x1=NUMBERS, x2=NUMBERS, names=naming.dropped)
 def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
     """The product of each element of one vector with each of another.
 

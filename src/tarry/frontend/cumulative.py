@@ -5,7 +5,7 @@ from __future__ import annotations
 from tarry.core import sizes
 from tarry.core.dtypes import ALL, DType, Kind, bool_, int64, uint64
 from tarry.core.errors import ArgumentError, ShapeError
-from tarry.frontend import arguments, importing, lines, manipulation, record
+from tarry.frontend import arguments, importing, lines, manipulation, naming, record
 from tarry.frontend.arguments import Operand
 from tarry.frontend.declaration import operation
 from tarry.frontend.storage import static
@@ -41,7 +41,7 @@ def _running(
     return record.result(totals, x.device)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def cumulative_sum(
     x: Tensor,
     /,
@@ -58,7 +58,7 @@ def cumulative_sum(
     return _running(primitives.ADD, x, axis, dtype, include_initial)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def cumulative_prod(
     x: Tensor,
     /,
@@ -75,7 +75,7 @@ def cumulative_prod(
     return _running(primitives.MULTIPLY, x, axis, dtype, include_initial)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def diff(
     x: Tensor,
     /,

@@ -9,7 +9,7 @@ from tarry.core import guards, sizes
 from tarry.core.dtypes import ALL, int64
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.sizes import Shape, Size
-from tarry.frontend import arguments, creation, importing, lines, record, selection
+from tarry.frontend import arguments, creation, importing, lines, naming, record, selection
 from tarry.frontend.arguments import Number, ShapeLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
@@ -48,7 +48,7 @@ def _sources(repeats: Tensor) -> Node:
     checked = selection.counts_within(record.read(repeats, int64), most, complaint, repeats.device)
     counts = record.result(checked, repeats.device)
     total = selection.folded(primitives.ADD, checked)
-    length, measure = selection.size_from(total, arguments.MAX_ELEMENTS, counts)
+    length, measure = selection.size_from(total, selection.UNBOUNDED, counts)
     # Mark where each run starts, and count the marks so far. Empty runs at the end mark a spare.
     marks = build.scatter(
         selection.zeros_after(measure, (length + 1,)),
@@ -60,7 +60,7 @@ def _sources(repeats: Tensor) -> Node:
     return (Term(selection.running_total(lines.part(marks, 0, 0, length))) - 1).node
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def repeat(x: Tensor, /, repeats: int | Tensor, axis: int | None = None) -> Tensor:
     """Each entry along `axis`, or of the flattened tensor, several times in a row.
 
@@ -93,7 +93,7 @@ def repeat(x: Tensor, /, repeats: int | Tensor, axis: int | None = None) -> Tens
     return record.result(lines.moved(rows, 0, along), x.device)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def tile(x: Tensor, /, repetitions: ShapeLike) -> Tensor:
     """Copies of `x` side by side, so many along each axis. The axes are matched from the last.
 
@@ -136,7 +136,7 @@ def _reflected(node: Node, axis: int, before: Size, after: Size) -> Node:
     return lines.moved(build.gather(node, [sources.node], (axis,)), 0, axis)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def pad(
     x: Tensor,
     /,

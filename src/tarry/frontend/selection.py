@@ -6,13 +6,16 @@ from tarry.core import sizes
 from tarry.core.device import Device
 from tarry.core.dtypes import bool_, int64
 from tarry.core.errors import ArgumentError
-from tarry.core.sizes import Shape, Size
+from tarry.core.sizes import Shape, Size, Symbol
 from tarry.core.source import here
 from tarry.frontend import reading, record, storage, symbolic
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, combiners, primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
+
+# The bound on a count that the size of no input limits.
+UNBOUNDED = Symbol("unbounded")
 
 
 def flattened(node: Node) -> Node:

@@ -166,13 +166,13 @@ def bincount(x: Tensor, /, weights: Tensor | None = None, minlength: int = 0) ->
     if not (guards.at_most(0, least) and sizes.hint(least) <= arguments.MAX_ELEMENTS):
         raise ArgumentError(f"minlength cannot be {sizes.hint(least)}")
     complaint = "bincount cannot count a value that is negative, or too large for any memory"
-    most = arguments.MAX_ELEMENTS
+    most = arguments.MAX_ELEMENTS - 1
     bins = record.result(
-        selection.counts_within(record.read(x, int64), most - 1, complaint, device), device
+        selection.counts_within(record.read(x, int64), most, complaint, device), device
     )
     needed = Term(selection.folded(primitives.MAXIMUM, record.read(bins))) + 1
     count = needed.apply(primitives.MAXIMUM, Term(build.size(least, ())))
-    length, measure = selection.size_from(count.node, most, bins)
+    length, measure = selection.size_from(count.node, selection.UNBOUNDED, bins)
 
     dtype = weights.dtype if weights is not None and weights.dtype.is_inexact else int64
     if weights is None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tarry.core import dtypes, guards, sizes
 from tarry.core.dtypes import ORDERED, QUANTIZED, bool_, float32, int8, int64, uint8
 from tarry.core.errors import ArgumentError, ShapeError
-from tarry.frontend import arguments, importing, indexing, lines, record
+from tarry.frontend import arguments, importing, indexing, lines, naming, record
 from tarry.frontend.arguments import Operand
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
@@ -43,7 +43,7 @@ def _ranking(values: Node, axis: int, descending: bool) -> Node:
     return lines.moved(build.argsort(lines.moved(keys, axis, last)), last, axis)
 
 
-@operation(x=ORDERED)
+@operation(x=ORDERED, names=naming.kept)
 def argsort(
     x: Tensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
@@ -57,7 +57,7 @@ def argsort(
     return record.result(_ranking(record.read(x), arguments.axis(axis, x), descending), x.device)
 
 
-@operation(x=ORDERED)
+@operation(x=ORDERED, names=naming.kept)
 def sort(x: Tensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """A copy in the order that `argsort` gives.
 
@@ -74,7 +74,7 @@ class TopKResult(NamedTuple):
     indices: Tensor
 
 
-@operation(x=ORDERED)
+@operation(x=ORDERED, names=naming.kept)
 def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopKResult:
     """The `k` greatest elements along `axis`, or the least, in order, and their positions.
 
