@@ -40,14 +40,22 @@ def samples(source):
     """Random elements, each integer type's limits, and the neighbours of each float type's ties."""
     if source is dtypes.bool_:
         return np.array([False, True])
-    points = [2**k for k in (0, 7, 8, 15, 16, 31, 32, 53, 63, 64)] + [0, 65504, 65520]
-    for digits in (8, 11, 24):
+    points = [2**k for k in (0, 7, 8, 15, 16, 31, 32, 53, 63, 64)] + [
+        0,
+        448,
+        464,
+        57344,
+        61440,
+        65504,
+        65520,
+    ]
+    for digits in (3, 4, 8, 11, 24):
         points += [(2**digits + odd) << shift for odd in (1, 3) for shift in (0, 4, 19, 38, 52)]
     points += [-point for point in points]
     if source.is_integer:
         centres = wrapped(points, source)
     else:
-        tiny = [odd * 2.0**k for odd in (1, 3, -5) for k in (-25, -134, -150)]
+        tiny = [odd * 2.0**k for odd in (1, 3, -5) for k in (-10, -17, -25, -134, -150)]
         others = [-0.0, 0.5, -0.5, 2.5, -2.5, 2.0**128 - 2.0**119, math.inf, -math.inf, math.nan]
         with np.errstate(over="ignore"):
             centres = np.array([*map(float, points), *tiny, *others]).astype(source.numpy)
@@ -56,8 +64,8 @@ def samples(source):
     return np.concatenate([around, random_bits(np.random.default_rng(0), source.numpy, 300)])
 
 
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=repr)
-@pytest.mark.parametrize("source", dtypes.ALL, ids=repr)
+@pytest.mark.parametrize("dtype", dtypes.NATIVE, ids=repr)
+@pytest.mark.parametrize("source", dtypes.NATIVE, ids=repr)
 def test_convert(source, dtype):
     x = samples(source)
     expected = converted(x, source, dtype)
@@ -67,9 +75,9 @@ def test_convert(source, dtype):
 
 
 @each_target
-@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16], ids=repr)
+@pytest.mark.parametrize("dtype", [d for d in dtypes.FLOATS if d.is_narrow_float], ids=repr)
 def test_every_narrow_float_and_every_tie_between_two(dtype, target):
-    narrow = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
+    narrow = np.arange(1 << dtype.bits).astype(f"u{dtype.itemsize}").view(dtype.numpy)
     with np.errstate(all="ignore"):
         wide = narrow.astype(np.float32)
         ties = wide[:-1] / 2 + wide[1:] / 2
@@ -79,10 +87,10 @@ def test_every_narrow_float_and_every_tie_between_two(dtype, target):
     assert_same(run(rule("convert", dtype), x, target=target), expected, x)
 
 
-@pytest.mark.parametrize("source", dtypes.NUMBERS, ids=repr)
+@pytest.mark.parametrize("source", dtypes.NATIVE[1:], ids=repr)
 def test_bitcast_keeps_every_bit(source):
     x = samples(source)
-    for dtype in dtypes.NUMBERS:
+    for dtype in dtypes.NATIVE[1:]:
         if dtype.bits == source.bits:
             result = run(rule("bitcast", dtype), x)
             assert (result.dtype, result.tobytes()) == (dtype.numpy, x.tobytes())

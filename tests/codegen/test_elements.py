@@ -27,6 +27,7 @@ ELEMENTWISE = [
     for primitive in primitives.BY_NAME.values()
     if primitive.family is primitives.Family.ELEMENTWISE
     and primitive not in (primitives.CONVERT, primitives.BITCAST, primitives.SELECT)
+    and primitive not in (primitives.REAL, primitives.IMAG, primitives.COMPLEX)
 ]
 NUMPY_NAMES = {
     "negate": "negative",
@@ -79,11 +80,17 @@ def operands_for(primitive, dtype):
         ]
 
 
+def numpy_function(name):
+    if name == "floor_divide":  # At an infinity the standard takes the limit, and NumPy does not.
+        return lambda x, y: np.where(np.isinf(x) | np.isinf(y), x / y, x // y)
+    return getattr(np, NUMPY_NAMES.get(name, name))
+
+
 def expected_of(primitive, dtype, operands):
     if dtype.is_integer and primitive.name in INTEGER_ORACLES:
         exact = map(INTEGER_ORACLES[primitive.name], *(operand.tolist() for operand in operands))
         return wrapped(exact, dtype)
-    function = getattr(np, NUMPY_NAMES.get(primitive.name, primitive.name))
+    function = numpy_function(primitive.name)
     with np.errstate(all="ignore"):
         if not dtype.is_narrow_float:
             return function(*operands)
@@ -106,7 +113,12 @@ def check_exact(primitive, dtype, **options):
     assert_same(actual, expected, *operands)
 
 
-EXACT = [(p, dtype) for p in ELEMENTWISE for dtype in p.dtypes if not is_approximate(p, dtype)]
+EXACT = [
+    (p, dtype)
+    for p in ELEMENTWISE
+    for dtype in p.dtypes
+    if dtype in dtypes.NATIVE and not is_approximate(p, dtype)
+]
 
 
 @each_target
@@ -142,7 +154,7 @@ def test_dividends_close_to_a_multiple(name, dtype, target):
         x = y * np.rint(2 ** rng.uniform(0, 60, len(y))).astype(dtype)
         x = np.concatenate([x, np.nextafter(x, 0), -np.nextafter(x, np.inf)])
         y = np.tile(y, 3)
-        assert_same(run(rule(name), x, y, target=target), getattr(np, name)(x, y), x, y)
+        assert_same(run(rule(name), x, y, target=target), numpy_function(name)(x, y), x, y)
 
 
 @pytest.mark.parametrize("dtype", [dtypes.int32, dtypes.float32, dtypes.float64], ids=repr)
@@ -156,7 +168,7 @@ def test_constant_operand_changes_no_bit(name, dtype, constant):
     assert_same(run(lambda v: function(v.like(constant), v), x), run(function, filled, x), x)
 
 
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=repr)
+@pytest.mark.parametrize("dtype", dtypes.NATIVE, ids=repr)
 def test_select(dtype):
     x, y = all_pairs(edges(dtype))
     condition = np.arange(len(x)) % 3 == 0

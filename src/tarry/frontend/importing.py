@@ -121,7 +121,9 @@ def _from_python(data: Any, dtype: DType | None) -> Node:
     if any(issubclass(kind, (Tensor, Symbolic)) for kind in types):
         return _stacked(data, dtype or promoted(as_operands(_leaves(data))))
     for kind in types:
-        if not issubclass(kind, (int, float, complex, np.generic)) and not hasattr(kind, "__array__"):
+        if not issubclass(kind, (int, float, complex, np.generic)) and not hasattr(
+            kind, "__array__"
+        ):
             raise DTypeError(f"a tensor holds numbers, and this data has a {kind.__name__}")
     if not types <= {bool, int, float, complex}:
         return from_array(_array_of(data, None), dtype)

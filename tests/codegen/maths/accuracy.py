@@ -98,6 +98,7 @@ def arguments(name, dtype, count, seed=0):
             reach = 1.06 * np.log(np.finfo(dtype).max)
             y = (rng.uniform(-reach, reach, len(x)) / np.log(abs(x))).astype(dtype)
             y = np.where(x < 0, np.rint(y), y)
+        y[::10] = rng.choice([-1, 0.5, 2, 3], len(y[::10]))
         return x, np.where(rng.random(len(x)) < 0.8, y, rng.permutation(x))
     if name in ("sin", "cos", "tan"):
         quarters = np.rint(2 ** rng.uniform(0, 40, count // 8)).astype(np.longdouble)
