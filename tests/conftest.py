@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import tarry as ty
+from tarry.runtime import evaluate
+from tarry.runtime.program_cache import CACHE_NODES, ProgramCache
 
 
 def pytest_configure(config):
@@ -20,3 +22,9 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True, scope="session")
 def _names_for_doctests(doctest_namespace):
     doctest_namespace.update(ty=ty, np=np)
+
+
+@pytest.fixture(autouse=True)
+def _no_history(monkeypatch):
+    """Which program a graph gets depends on what ran before, so each test starts afresh."""
+    monkeypatch.setattr(evaluate, "cache", ProgramCache(CACHE_NODES))

@@ -19,8 +19,9 @@ from tarry.core.metrics import metrics
 from tarry.core.sizes import Symbol
 from tarry.ir import build
 from tarry.runtime import evaluate as evaluation
-from tarry.runtime.evaluate import ProgramCache, evaluate
+from tarry.runtime.evaluate import evaluate
 from tarry.runtime.holders import is_sole_holder
+from tarry.runtime.program_cache import PROGRAM_NODES, ProgramCache
 from tests.support.nodes import apply, data, is_settled, read, total
 
 
@@ -34,7 +35,6 @@ def runs(monkeypatch):
         return run(self, *arguments)
 
     monkeypatch.setattr(ReferenceProgram, "run", spy)
-    monkeypatch.setattr(evaluation, "cache", ProgramCache(evaluation.CACHE_NODES))
     return seen
 
 
@@ -71,7 +71,7 @@ def test_data_and_repeated_roots(runs):
 
 
 def test_the_least_recently_used_program_is_dropped_at_once(runs, monkeypatch):
-    monkeypatch.setattr(evaluation, "cache", ProgramCache(2 * evaluation.PROGRAM_NODES + 10))
+    monkeypatch.setattr(evaluation, "cache", ProgramCache(2 * PROGRAM_NODES + 10))
     gc.disable()
     try:
         for name in ("exp", "sin", "exp", "cos"):

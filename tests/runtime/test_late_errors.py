@@ -10,6 +10,7 @@ from tarry.core.source import here
 from tarry.ir import build
 from tarry.ir.graph import Graph
 from tarry.runtime.evaluate import evaluate
+from tarry.runtime.outline import Job
 from tarry.runtime.programs import Prepared, prepare
 from tests.support.nodes import apply, data, read
 
@@ -60,13 +61,15 @@ def test_the_first_failure_is_the_one_reported():
 
 def test_a_shared_buffer_does_not_spread_the_error():
     class Aliasing:
-        def run(self, inputs, scalars, sizes):
+        def run(self, inputs, scalars, sizes, timings):
             return [inputs[0]] * 4
 
     indices = build.parameter(0, (), int64)
     graph = Graph.of([build.check_index(indices, 3, 0), indices])
     buffer = Buffer.copy_of(np.asarray(5), int64)
-    checked, plain = Prepared(graph, Aliasing()).run([buffer], [], {})
+    checked, plain = Prepared(Job(graph, REFERENCE, frozenset(), True), Aliasing()).run(
+        [buffer], [], {}
+    )
     assert isinstance(checked.error, IndexError)
     assert plain.error is buffer.error is None
 

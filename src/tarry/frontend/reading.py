@@ -1,4 +1,4 @@
-"""Getting values out: evaluation on demand, NumPy views of the results, and explanations."""
+"""Getting values out: evaluation on demand, and NumPy views of the results."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarry.core import sizes, tree
-from tarry.core.errors import ArgumentError, ShapeError, TraceError
+from tarry.core.errors import ShapeError, TraceError
 from tarry.core.source import PACKAGE_FOLDER, here
 from tarry.frontend import record, storage, views
 from tarry.frontend.storage import Storage, resolve, static
 from tarry.frontend.tensor import Tensor
-from tarry.runtime import explain as explanations
 
 
 def has_no_value(x: Tensor) -> bool:
@@ -26,8 +25,17 @@ def has_no_value(x: Tensor) -> bool:
     )
 
 
+def _is_stand_in(x: Tensor) -> bool:
+    return storage.is_paused() and storage.depends_on_call(x._storage.node)
+
+
 def settled(x: Tensor, action: str) -> Storage:
     """The storage of `x`, evaluated."""
+    if _is_stand_in(x):
+        raise TraceError(
+            f"cannot {action} inside a function for ty.elementwise or ty.reduce: it runs once, for "
+            "all the elements. Choose between values with ty.where"
+        )
     if has_no_value(x):
         raise TraceError(
             f"cannot {action} inside a compiled function: its value depends on the inputs, and is "
@@ -46,19 +54,15 @@ def to_numpy(x: Tensor, action: str = "read a tensor") -> NDArray[Any]:
     cell = settled(x, action)
     storage.raise_error_of(cell)
     node = cell.node
-    memory = np.asarray(node.payload)
-    memory.flags.writeable = False
-    shape, dtype = static(x._shape), node.dtype.numpy
-    array: NDArray[Any]
-    if x._view and 0 not in shape:
-        layout = record.layout_of(x)
-        strides = [stride * dtype.itemsize for stride in static(layout.strides)]
-        array = np.ndarray(
-            shape, dtype, memory, sizes.hint(layout.offset) * dtype.itemsize, strides
-        )
+    if node.dtype.is_packed:
+        memory = node.payload.array(static(node.shape), node.dtype)
     else:
-        array = np.ndarray(shape, dtype, memory)
-    if node.dtype is not cell.dtype:
+        # Frozen at the root, so that no view of it can be made writeable again.
+        memory = np.asarray(node.payload)
+        memory.flags.writeable = False
+        memory = memory.view(node.dtype.numpy)
+    array = record.array_on(memory, x)
+    if node.dtype is not cell.dtype or type(node.payload) is storage.Loan:
         array = array.astype(cell.dtype.numpy)
         array.flags.writeable = False
     return array
@@ -74,7 +78,12 @@ def known_values(x: Tensor) -> NDArray[Any] | None:
 
 def to_number(x: Tensor, conversion: str) -> Any:
     if sizes.product(static(x._shape)) != 1:
-        advice = "use ty.any or ty.all" if conversion == "bool()" else "index or reduce it first"
+        advice = "index or reduce it first"
+        if conversion == "bool()":
+            advice = (
+                "it could mean that any is true or that all are. Use ty.any or ty.all, and "
+                "&, | and ~ in place of and, or and not"
+            )
         raise ShapeError(
             f"{conversion} needs just one element, and the shape is {static(x._shape)}: {advice}",
             origins=record.origins(("the tensor", x)),
@@ -86,10 +95,12 @@ def to_text(x: Tensor) -> str:
     details = f"dtype={x.dtype}, device={x.device}, shape={static(x._shape)}"
     if x.storage_dtype is not x.dtype:
         details += f", storage_dtype={x.storage_dtype}"
+    if x._names:
+        details += f", axis_names={x._names}"
     if x.name is not None:
         details += f", name={x.name!r}"
     try:
-        is_traced = has_no_value(x)
+        is_traced = has_no_value(x) or _is_stand_in(x)
     except TraceError:
         return f"Tensor(<traced>, {details})"
     if is_traced:
@@ -99,9 +110,21 @@ def to_text(x: Tensor) -> str:
         warnings.warn_explicit(message, UserWarning, file, line)
         return f"Tensor(<traced>, {details})"
     array = to_numpy(x)
-    if x.dtype.is_narrow_float:
-        array = array.astype(np.float32)
-    return f"Tensor({np.array2string(array, separator=', ', prefix='Tensor(')}, {details})"
+    if x.dtype.is_narrow_float or x.dtype.is_packed:
+        array = _abridged(array).astype(np.int8 if x.dtype.is_packed else np.float32)
+    threshold = 0 if array.shape != static(x._shape) else None
+    text = np.array2string(array, separator=", ", prefix="Tensor(", threshold=threshold)
+    return f"Tensor({text}, {details})"
+
+
+def _abridged(array: NDArray[Any]) -> NDArray[Any]:
+    """Just what NumPy would show, with one element on each long axis for the dots to replace."""
+    settings = np.get_printoptions()
+    edge = settings["edgeitems"]
+    if array.size <= settings["threshold"]:
+        return array
+    shown = [np.r_[: edge + 1, -edge:0] if n > 2 * edge else np.arange(n) for n in array.shape]
+    return array[np.ix_(*shown)]
 
 
 def tensors_in(trees: Sequence[Any]) -> list[Tensor]:
@@ -116,7 +139,7 @@ def eval(*trees: Any) -> None:
     >>> x = ty.arange(3)
     >>> ty.eval({"double": x * 2}, [x + 1])
     """
-    if storage.active_recording() is None:
+    if storage.active_recording() is None and not storage.is_paused():
         storage.settle([resolve(x._storage) for x in tensors_in(trees)])
 
 
@@ -128,26 +151,3 @@ def sync() -> None:
     """
     if storage.active_recording() is None:
         storage.settle_pending()
-
-
-class Explanation(str):
-    """Text that shows as itself at a prompt, too."""
-
-    __repr__ = str.__str__
-
-
-def explain(x: Any, stage: str = "kernels") -> str:
-    """How a pending tensor, or a container of them, would be computed. Nothing is run.
-
-    The stages are "trace" (as recorded), "ir" (simplified), "kernels", "llvm" and "asm".
-
-    >>> "exp" in ty.explain(ty.exp(ty.asarray([1.0, 2.0])), "trace")
-    True
-    """
-    tensors = tensors_in([x])
-    if not tensors:
-        raise ArgumentError(f"explain takes tensors, and found none in this {type(x).__name__}")
-    if any(map(has_no_value, tensors)):
-        raise TraceError("cannot explain a tensor inside a compiled function: call it uncompiled")
-    nodes = list(dict.fromkeys(each._storage.node for each in tensors))
-    return Explanation(explanations.explain(nodes, record.device_of(tensors), stage))

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from tarry.backends.protocol import Backend
 from tarry.core.device import Device
 from tarry.ir.graph import Graph
+from tarry.ir.verify import verify
 from tarry.passes.native import to_native
+from tarry.passes.simplify import simplify
 
 # The imports below are deferred: a back end brings its compiler, and `import tarry` must be quick.
 
@@ -35,7 +37,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "cpu": Kind(_cpu, ("kernels", "llvm", "asm"), passes=(to_native,)),
+    "cpu": Kind(_cpu, ("kernels", "html", "llvm", "asm"), passes=(to_native,)),
     "reference": Kind(_reference, ()),
 }
 
@@ -47,3 +49,12 @@ def backend_for(device: Device) -> Backend:
         # Threads that race here all go on with the one that was stored first.
         _made.setdefault(device.kind, KINDS[device.kind].make())
     return _made[device.kind]
+
+
+def lower(graph: Graph, device: Device) -> Graph:
+    """A graph with no index checks or host nodes, as the device's back end receives it."""
+    lowered = simplify(graph)
+    for rewrite in KINDS[device.kind].passes:
+        lowered = rewrite(lowered)
+    verify(lowered)
+    return lowered

@@ -1,8 +1,8 @@
-"""What evaluating some nodes would do, as text."""
+"""What evaluating some nodes would do, or what a compiled function does."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tarry.core import options
 from tarry.core.device import Device
@@ -10,37 +10,75 @@ from tarry.core.errors import ArgumentError
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
-from tarry.ir.printer import format_graph
+from tarry.ir.printer import format_graph, format_type
 from tarry.passes.index_checks import expose_index_ranges
-from tarry.runtime import holders
+from tarry.runtime import holders, picture
 from tarry.runtime.backends import KINDS, backend_for
-from tarry.runtime.evaluate import Plan, Recording, graph_lock
-from tarry.runtime.programs import lower
+from tarry.runtime.evaluate import graph_lock
+from tarry.runtime.outline import Job, outline
+from tarry.runtime.recording import Plan, Recording
+from tarry.runtime.wording import Wording
 
 
-def explain(nodes: Sequence[Node], device: Device, stage: str) -> str:
-    """One stage of the program that `evaluate(nodes, device)` would run now. Nothing is run."""
+class Explanation(str):
+    """Text that shows as itself at a prompt too, and may show as a picture in a notebook."""
+
+    page: str | None = None
+
+    __repr__ = str.__str__
+
+    def _repr_html_(self) -> str | None:
+        return self.page
+
+
+def explain(
+    nodes: Sequence[Node], device: Device, stage: str, names: Sequence[str | None] = ()
+) -> Explanation:
+    """One stage of the program made for `nodes` at their present sizes. Nothing is run."""
+    _check_stage(stage, device)
+    with graph_lock():
+        if stage == "trace":
+            return Explanation(format_graph(Graph.of(nodes), recorded=True))
+        pending = [node for node in dict.fromkeys(nodes) if node.primitive is not DATA]
+        recording = Recording(pending or nodes)
+        is_held = recording.census.held(recording.nodes, holders.unheld_counts(recording.nodes))
+        plan = Plan.of(recording, is_held)
+        job = Job(plan.graph(recording), device, plan.donated(recording), options.current().fuse)
+        given = dict(zip(nodes, names))
+        labels = [given.get(root) or "result" for root in recording.capture.outputs]
+    return _explained(job, stage, dict(enumerate(labels)))
+
+
+def explain_job(job: Job, stage: str) -> Explanation:
+    _check_stage(stage, job.device)
+    if stage == "trace":
+        return Explanation(format_graph(job.graph))
+    return _explained(job, stage, dict.fromkeys(range(len(job.graph.outputs)), "result"))
+
+
+def _check_stage(stage: str, device: Device) -> None:
     stages = ("trace", "ir", *KINDS[device.kind].stages)
     if stage not in stages:
         raise ArgumentError(
             f"there is no stage {stage!r} on the {device.kind} device: "
             f"choose from {', '.join(map(repr, stages))}"
         )
-    with graph_lock():
-        if stage == "trace":
-            return format_graph(Graph.of(nodes), recorded=True)
-        graph, donated = _planned(nodes)
-    graph = lower(expose_index_ranges(graph), device)
-    if stage == "ir":
-        return format_graph(graph)
-    text = backend_for(device).explain(graph, donated, options.current().fuse, stage)
-    assert text is not None, f"the {device.kind} back end lacks its stage {stage!r}"
-    return text
 
 
-def _planned(nodes: Sequence[Node]) -> tuple[Graph, frozenset[int]]:
-    pending = [node for node in dict.fromkeys(nodes) if node.primitive is not DATA]
-    recording = Recording(pending or nodes)
-    is_held = recording.census.held(recording.nodes, holders.unheld_counts(recording.nodes))
-    plan = Plan.of(recording, is_held)
-    return plan.graph(recording), plan.donated(recording)
+def _explained(job: Job, stage: str, names: Mapping[int, str]) -> Explanation:
+    if stage in ("kernels", "html"):
+        found, wording = outline(job.with_sources()), Wording()
+        page = picture.page(found, wording, names)
+        explanation = Explanation(page if stage == "html" else wording.text(found))
+        explanation.page = page
+        return explanation
+    backend, texts = backend_for(job.device), []
+    for work, _, _, _, donated in job.steps(expose_index_ranges(job.graph)):
+        if isinstance(work, Graph):
+            is_ir = stage == "ir"
+            texts.append(
+                format_graph(work) if is_ir else backend.explain(work, donated, job.fuse, stage)
+            )
+        elif stage == "ir":
+            texts.append(f"on the host: {format_type(work)} = {work.primitive}{work.attributes}")
+    return Explanation("\n\n".join(texts))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ def concrete(shape: Shape, symbols: Symbols) -> tuple[int, ...]:
 
 
 def _nbytes(node: Node, symbols: Symbols) -> int:
-    return node.dtype.nbytes(math.prod(concrete(node.shape, symbols)))
+    return sizes.evaluate(node.dtype.nbytes(sizes.product(node.shape)), symbols)
 
 
 def call(node: Node, operands: Sequence[Buffer], symbols: Symbols) -> tuple[Buffer, str | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -66,7 +67,11 @@ class Pipeline:
         ]
 
     def run(
-        self, inputs: Sequence[Buffer], scalars: Sequence[float], sizes: dict[Symbol, int]
+        self,
+        inputs: Sequence[Buffer],
+        scalars: Sequence[float],
+        sizes: dict[Symbol, int],
+        timings: list[tuple[int, int]] | None,
     ) -> tuple[list[Buffer], list[str | None]]:
         """The outputs, and why each host call failed, if it did. `sizes` gains what is measured."""
         values = {node: inputs[node.payload] for node in self._parameters}
@@ -81,10 +86,13 @@ class Pipeline:
                 for position in step.donated:
                     others = [*lent, *values.values(), *operands]
                     operands[position] = _exclusive(operands[position], others)
-                values.update(zip(step.outputs, work.run(operands, scalars, sizes)))
+                values.update(zip(step.outputs, work.run(operands, scalars, sizes, timings)))
             elif work.primitive is primitives.HOST_CALL:
+                start = time.perf_counter_ns()
                 values[work], complaint = host.call(work, operands, sizes)
                 complaints.append(complaint)
+                if timings is not None:
+                    timings.append((start, time.perf_counter_ns()))
             elif work.primitive is primitives.HOST_RESULT:
                 values[work] = host.result(work, operands[0], sizes)
             else:

@@ -1,7 +1,8 @@
-"""From a graph to something that runs, and the late errors of a run."""
+"""From a graph to something that runs."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,8 +12,7 @@ from tarry.core import options
 from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.core.dtypes import int64
-from tarry.core.errors import ArgumentError, EvaluationError, IndexingError
-from tarry.core.metrics import counters
+from tarry.core.metrics import counters, metrics
 from tarry.core.sizes import Symbol, evaluate
 from tarry.core.source import Source
 from tarry.ir import primitives
@@ -20,35 +20,29 @@ from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.verify import verify
 from tarry.passes.index_checks import expose_index_ranges
-from tarry.passes.simplify import simplify
-from tarry.runtime.backends import KINDS, backend_for
+from tarry.runtime import build_log, log, profiling
+from tarry.runtime.backends import backend_for, lower
+from tarry.runtime.failures import HostError, allocation_error, index_error, spread
+from tarry.runtime.outline import Job
 from tarry.runtime.pipeline import Pipeline
 from tarry.runtime.segments import needs_host
 
-# The primitives whose operands can make them fail.
-FALLIBLE = (primitives.CHECK_INDEX, primitives.HOST_CALL)
+__all__ = ["Prepared", "index_error", "prepare"]
 
 
-class HostError(EvaluationError, np.linalg.LinAlgError):
-    """A decomposition, a solver or a transform refused its operands."""
+def prepare(
+    graph: Graph, device: Device, donated: frozenset[int] = frozenset(), cause: str | None = None
+) -> Prepared:
+    """Compile `graph` under the options in force. It may overwrite the `donated` inputs.
 
-
-def lower(graph: Graph, device: Device) -> Graph:
-    """A graph with no index checks or host nodes, as the device's back end receives it."""
-    lowered = simplify(graph)
-    for rewrite in KINDS[device.kind].passes:
-        lowered = rewrite(lowered)
-    verify(lowered)
-    return lowered
-
-
-def prepare(graph: Graph, device: Device, donated: frozenset[int] = frozenset()) -> Prepared:
-    """Compile `graph` under the options in force. It may overwrite the `donated` inputs."""
+    `cause` is for the log.
+    """
+    before, start = metrics(), time.perf_counter()
     verify(graph)
-    backend, fuse = backend_for(device), options.current().fuse
+    job, backend = Job(graph, device, donated, options.current().fuse), backend_for(device)
 
     def compile_segment(segment: Graph, given: frozenset[int]) -> Program:
-        return backend.compile(lower(segment, device), given, fuse)
+        return backend.compile(lower(segment, device), given, job.fuse)
 
     exposed = expose_index_ranges(graph)
     program: Program | Pipeline
@@ -57,112 +51,100 @@ def prepare(graph: Graph, device: Device, donated: frozenset[int] = frozenset())
     else:
         program = compile_segment(exposed, donated)
     counters.programs_built += 1
-    return Prepared(graph, program)
+    if log.is_enabled():
+        build_log.note_program(job, cause, metrics() - before, time.perf_counter() - start)
+    return Prepared(job, program)
 
 
 class Prepared:
     """A compiled graph. Any number of threads may run it at once."""
 
-    __slots__ = ("_checks", "_fallible", "_graph", "_program")
+    __slots__ = ("_calls", "_checks", "_program", "job")
 
-    def __init__(self, graph: Graph, program: Program | Pipeline) -> None:
+    def __init__(self, job: Job, program: Program | Pipeline) -> None:
         # Errors follow the graph as it was written, so no pass can change whom they reach.
-        self._graph = graph
-        self._program = program
-        self._fallible = [node for node in graph.nodes if node.primitive in FALLIBLE]
-        self._checks = [node for node in graph.nodes if node.primitive is primitives.CHECK_INDEX]
+        self.job, self._program = job, program
+        self._checks, self._calls = (
+            [position for position, node in enumerate(job.graph.nodes) if node.primitive is wanted]
+            for wanted in (primitives.CHECK_INDEX, primitives.HOST_CALL)
+        )
 
     def run(
         self,
         inputs: Sequence[Buffer],
         scalars: Sequence[float],
         sizes: dict[Symbol, int],
-        sources: Sequence[Source | None] | None = None,
+        recorded: Sequence[Node] | None = None,
     ) -> list[Buffer]:
         """One buffer for each output, with `error` set on those that depend on a failure.
 
-        `sizes` gains the value of each symbol that the graph measures. `sources` gives the line of
-        each `FALLIBLE` node in order, for a call that was recorded elsewhere than the graph was.
+        `sizes` gains the value of each symbol that the graph measures. `recorded` has this call's
+        own node for each of the graph's, if the graph was recorded at other lines.
         """
         failures: dict[Node, Exception] = {}
-        for buffer in inputs:
-            if buffer.error is not None:
-                failures = self._failed_inputs(inputs)
-                # A failed buffer may have lost its memory. The other outputs are still wanted.
-                inputs = [each if each.error is None else _zeros(each.nbytes) for each in inputs]
-                break
-        if isinstance(self._program, Pipeline):
-            outputs, complaints = self._program.run(inputs, scalars, sizes)
-            calls = [node for node in self._fallible if node.primitive is primitives.HOST_CALL]
-            for call, complaint in zip(calls, complaints):
-                if complaint is not None:
-                    failures[call] = HostError(complaint, source=self._source(call, sources))
-        else:
-            outputs = self._program.run(inputs, scalars, sizes)
+        timings: list[tuple[int, int]] | None = [] if profiling.active() else None
+        try:
+            for buffer in inputs:
+                if buffer.error is not None:
+                    failures = self._failed_inputs(inputs)
+                    # A failed buffer may have lost its memory. The other outputs are still wanted.
+                    inputs = [each if each.error is None else _zeros(each) for each in inputs]
+                    break
+            if isinstance(self._program, Pipeline):
+                outputs, complaints = self._program.run(inputs, scalars, sizes, timings)
+                failures.update(self._failed_calls(complaints, recorded))
+            else:
+                outputs = self._program.run(inputs, scalars, sizes, timings)
+        except MemoryError:
+            raise allocation_error(self.job.with_sources(_sources(recorded)), sizes) from None
         counters.programs_run += 1
+        if timings:
+            profiling.note(self.job, _sources(recorded), sizes, timings)
         if self._checks:
-            count = len(self._graph.outputs)
+            count = len(self.job.graph.outputs)
             outputs, ranges = outputs[:count], outputs[count:]
-            failures.update(self._failed_checks(ranges, sizes, sources))
-        return self._spread(failures, outputs) if failures else outputs
-
-    def _source(self, node: Node, sources: Sequence[Source | None] | None) -> Source | None:
-        return node.source if sources is None else sources[self._fallible.index(node)]
+            failures.update(self._failed_checks(ranges, sizes, recorded))
+        return spread(self.job.graph, failures, outputs) if failures else outputs
 
     def _failed_inputs(self, inputs: Sequence[Buffer]) -> dict[Node, Exception]:
         return {
             node: error
-            for node in self._graph.nodes
+            for node in self.job.graph.nodes
             if node.primitive is primitives.PARAMETER
             and (error := inputs[node.payload].error) is not None
         }
 
-    def _failed_checks(
-        self,
-        ranges: Sequence[Buffer],
-        sizes: Mapping[Symbol, int],
-        sources: Sequence[Source | None] | None,
+    def _failed_calls(
+        self, complaints: Sequence[str | None], recorded: Sequence[Node] | None
     ) -> dict[Node, Exception]:
+        nodes = self.job.graph.nodes
+        return {
+            nodes[position]: HostError(complaint, source=(recorded or nodes)[position].source)
+            for position, complaint in zip(self._calls, complaints)
+            if complaint is not None
+        }
+
+    def _failed_checks(
+        self, ranges: Sequence[Buffer], sizes: Mapping[Symbol, int], recorded: Sequence[Node] | None
+    ) -> dict[Node, Exception]:
+        nodes = self.job.graph.nodes
         failures: dict[Node, Exception] = {}
         ends = [int(buffer.array((), int64)) for buffer in ranges]
-        for position, check in enumerate(self._checks):
-            least, greatest = ends[2 * position : 2 * position + 2]
+        for position, least, greatest in zip(self._checks, ends[::2], ends[1::2]):
+            check = nodes[position]
             extent = evaluate(check.attributes[0], sizes)
             if greatest >= extent or least < -extent:
                 index = greatest if greatest >= extent else least
-                failures[check] = index_error(check, index, extent, self._source(check, sources))
+                source = (recorded or nodes)[position].source
+                failures[check] = index_error(check, index, extent, source)
         return failures
 
-    def _spread(self, failures: dict[Node, Exception], outputs: Sequence[Buffer]) -> list[Buffer]:
-        for node in self._graph.nodes:
-            for operand in node.operands:
-                # This replaces a check's own failure: indices made from a failure mean nothing.
-                if operand in failures:
-                    failures[node] = failures[operand]
-                    break
-        return [
-            _failed(buffer, failures[node]) if node in failures else buffer
-            for node, buffer in zip(self._graph.outputs, outputs)
-        ]
+
+def _sources(nodes: Sequence[Node] | None) -> tuple[Source | None, ...] | None:
+    return None if nodes is None else tuple([node.source for node in nodes])
 
 
-def index_error(check: Node, index: int, extent: int, source: Source | None) -> Exception:
-    """What a `check_index` node fails with."""
-    axis = check.attributes[1]
-    if isinstance(axis, str):
-        return ArgumentError(axis, source=source)
-    message = f"index {index} is out of bounds for axis {axis} with size {extent}"
-    return IndexingError(message, source=source)
-
-
-def _zeros(nbytes: int) -> Buffer:
-    buffer = Buffer.allocate(nbytes)
+def _zeros(like: Buffer) -> Buffer:
+    buffer = Buffer.allocate(like.nbytes)
     np.asarray(buffer).fill(0)
     return buffer
-
-
-def _failed(buffer: Buffer, error: Exception) -> Buffer:
-    """A buffer of its own for the error, since `buffer` may also belong to a sound value."""
-    failed = Buffer.borrow(np.asarray(buffer))
-    failed.error = error
-    return failed

@@ -70,7 +70,7 @@ def _elements(node: Node) -> int:
 
 
 def _bytes(node: Node) -> int:
-    return node.dtype.nbytes(_elements(node))
+    return int(node.dtype.nbytes(_elements(node)))
 
 
 def _cost(node: Node) -> float:

@@ -5,16 +5,20 @@ from __future__ import annotations
 from functools import cached_property, lru_cache
 
 from tarry.backends.cpu import jit, kernels, microkernel
+from tarry.backends.cpu.calls import Call, Slots, StripPlan, generate_strip, plan_strip
 from tarry.backends.cpu.describe import describe
 from tarry.backends.cpu.llvm import Module
 from tarry.backends.cpu.plan import Plan, Sized, plan_kernel
 from tarry.backends.cpu.pool import Pool
-from tarry.backends.cpu.program import CpuProgram, Loaded
+from tarry.backends.cpu.program import CpuProgram
 from tarry.backends.cpu.target import Target, host_target
 from tarry.backends.cpu.tiling import Tile
+from tarry.backends.facts import ProgramFacts
 from tarry.backends.protocol import CodeStore
 from tarry.ir import primitives
 from tarry.ir.graph import Graph
+from tarry.schedule.launch import Launch
+from tarry.schedule.memory import MemoryPlan, lay_out_strip
 from tarry.schedule.scheduler import schedule
 
 # Kernels kept loaded with no program to hold them. Each takes a few pages.
@@ -33,17 +37,17 @@ class CpuBackend:
 
     def compile(self, graph: Graph, donated: frozenset[int], fuse: bool) -> CpuProgram:
         scheduled = schedule(graph, donated, fuse)
-        loaded = [self._load(plan_kernel(each.kernel, self._target)) for each in scheduled.launches]
+        slots = Slots()
+        calls = [self._call(step, scheduled.memory, slots) for step in scheduled.steps]
         scalars = {n.payload: n.dtype for n in graph.nodes if n.primitive is primitives.SCALAR}
-        return CpuProgram(scheduled, loaded, scalars, self._pool)
+        return CpuProgram(scheduled, calls, slots, scalars, self._pool)
 
-    def explain(self, graph: Graph, donated: frozenset[int], fuse: bool, stage: str) -> str | None:
-        if stage not in ("kernels", "llvm", "asm"):
-            return None
+    def describe(self, graph: Graph, donated: frozenset[int], fuse: bool) -> ProgramFacts:
+        return describe(schedule(graph, donated, fuse), self._target)
+
+    def explain(self, graph: Graph, donated: frozenset[int], fuse: bool, stage: str) -> str:
         scheduled = schedule(graph, donated, fuse)
-        if stage == "kernels":
-            return describe(scheduled, self._target)
-        plans = {plan_kernel(each.kernel, self._target).plan: None for each in scheduled.launches}
+        plans = {self._plan(each).plan: None for each in scheduled.launches}
         tiles = {plan.product.tile: None for plan in plans if plan.product}
         modules = [
             *(kernels.generate(plan, self._target) for plan in plans),
@@ -54,14 +58,32 @@ class CpuBackend:
             texts if stage == "llvm" else (jit.assembly(t, self._target) for t in texts)
         )
 
-    def _load(self, sized: Sized) -> Loaded:
-        libraries = {kernels.KERNEL: self._kernel(sized.plan)}
-        if sized.plan.product is not None:
-            libraries[microkernel.MULTIPLY] = self._routine(sized.plan.product.tile)
-        addresses = tuple(library.addresses[name] for name, library in libraries.items())
-        return Loaded(sized, addresses, tuple(libraries.values()))
+    def _call(self, step: list[Launch], memory: MemoryPlan, slots: Slots) -> Call:
+        members = [self._launch(launch, memory, slots) for launch in step]
+        if step[0].part is None:
+            return members[0]
+        strip = step[0].part.strip
+        plan, call = plan_strip(strip, members, lay_out_strip(strip)[1])
+        return call._replace(libraries=(self._kernel(plan), *call.libraries))
 
-    def _load_kernel(self, plan: Plan) -> jit.Library:
+    def _launch(self, launch: Launch, memory: MemoryPlan, slots: Slots) -> Call:
+        plan, arguments, tasks, work, scratch = self._plan(launch)
+        routines = [] if plan.product is None else [self._routine(plan.product.tile)]
+        places = [memory.places[launch.arrays[slot]] for slot in plan.slots]
+        arguments = (
+            *(slots(space, number) + offset for space, number, offset in places),
+            *(slots("scalar", launch.scalars[slot]) for slot in plan.scalars),
+            *arguments,
+            *(routine.addresses[microkernel.MULTIPLY] for routine in routines),
+        )
+        return Call((self._kernel(plan), *routines), tasks, work, scratch, arguments)
+
+    def _plan(self, launch: Launch) -> Sized:
+        return plan_kernel(launch.part.kernel if launch.part else launch.kernel, self._target)
+
+    def _load_kernel(self, plan: Plan | StripPlan) -> jit.Library:
+        if isinstance(plan, StripPlan):
+            return self._link(generate_strip(plan, self._target), kernels.KERNEL, counted=True)
         return self._link(kernels.generate(plan, self._target), kernels.KERNEL, counted=True)
 
     def _load_routine(self, tile: Tile) -> jit.Library:

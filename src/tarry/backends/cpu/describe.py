@@ -1,74 +1,140 @@
-"""A schedule as text for people: each kernel's loops, stages, traffic and source lines."""
+"""The facts of a schedule: each kernel's loops, stages, threads, traffic and arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable
 
 from tarry.backends.cpu import tiling
 from tarry.backends.cpu.plan import plan_kernel
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.vectorise import vectorise
+from tarry.backends.facts import (
+    KernelFacts,
+    LoopFacts,
+    ProductFacts,
+    ProgramFacts,
+    StageFacts,
+    Traffic,
+)
 from tarry.core import options, sizes
-from tarry.core.sizes import Size
-from tarry.schedule.kernel import Apply, Fold, Kernel, Loops, Stage
+from tarry.core.sizes import Shape, Size, Symbol, Variable
+from tarry.ir import primitives
+from tarry.schedule.indexing import variables_of
+from tarry.schedule.kernel import Apply, Fold, Kernel, Load, Loops, Stage
 from tarry.schedule.launch import Array, Launch
 from tarry.schedule.scheduler import Schedule
 
-
-def describe(schedule: Schedule, target: Target) -> str:
-    count = len(schedule.launches)
-    lines = [f"{count} kernel{'s' * (count != 1)}, {schedule.memory.arena} bytes of temporaries"]
-    for number, launch in enumerate(schedule.launches):
-        lines += ["", f"kernel {number}"]
-        lines += [f"  {name:<9}{text}" for name, text in _facts(launch, schedule, target) if text]
-    return "\n".join(lines)
+_NOT_ARITHMETIC = (primitives.CONVERT, primitives.BITCAST, primitives.SELECT)
 
 
-def _facts(launch: Launch, schedule: Schedule, target: Target) -> Iterator[tuple[str, str]]:
-    kernel, places = launch.kernel, schedule.memory.places
-    yield "from", ", ".join(dict.fromkeys(map(str, launch.sources)))
-    yield "computes", ", ".join({term.primitive.name: None for term in kernel.find(Apply)})
-    yield from _loops(kernel, target)
-    yield "tasks", str(_typical(plan_kernel(kernel, target).tasks))
-
-    def listed(array: Array) -> str:
-        return f"{array.dtype}[{array.count}]"
-
-    sources = [places[array] for array in (*launch.reads, launch.base) if array is not None]
-    yield "reads", ", ".join(map(listed, dict.fromkeys(launch.reads)))
-    yield (
-        "writes",
-        ", ".join(
-            listed(array) + " in place" * (places[array] in sources) for array in launch.writes
-        ),
+def describe(schedule: Schedule, target: Target) -> ProgramFacts:
+    written = {array for launch in schedule.launches for array in launch.writes}
+    inputs = tuple(
+        (place.number, array)
+        for array, place in schedule.memory.places.items()
+        if place.space == "input" and array not in written
     )
+    kernels = tuple(_kernel(launch, schedule, target) for launch in schedule.launches)
+    return ProgramFacts(kernels, inputs, schedule.outputs, schedule.memory.arena)
 
 
-def _typical(tasks: Size) -> Size:
-    return sizes.substitute(tasks, {tiling.THREADS: options.current().threads})
-
-
-def _loops(kernel: Kernel, target: Target) -> Iterator[tuple[str, str]]:
+def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
+    kernel, threads = launch.kernel, options.current().threads
+    sized = plan_kernel(kernel, target)
+    tasks = sizes.substitute(sized.tasks, {tiling.THREADS: threads})
+    facts = KernelFacts(
+        launch.nodes,
+        tuple({term.primitive.name: None for term in kernel.find(Apply)}),
+        *_traffic(launch, schedule),
+        tasks=tasks,
+        threads=sizes.maximum(sizes.minimum(tasks, threads), 1),
+        flops=_flops(kernel),
+        code=sized.plan,
+    )
     product = tiling.find_product(kernel, target)
     if product is not None:
-        batch = [str(loop.extent) for loop in kernel.loops if loop not in product.axes]
-        rows, columns, depth = (loop.extent for loop in product.axes)
-        tile = f"{product.tile.rows} x {product.tile.columns}"
-        yield "loops", " x ".join(batch)
-        yield "product", f"{rows} x {depth} by {depth} x {columns}, packed, in tiles of {tile}"
-        return
+        batch = tuple(LoopFacts(loop.extent) for loop in kernel.loops if loop not in product.axes)
+        (rows, columns, depth), tile = (loop.extent for loop in product.axes), product.tile
+        shape = (tile.rows, tile.columns)
+        return facts._replace(
+            loops=batch, product=ProductFacts(rows, depth, columns, shape, tile.lanes)
+        )
+
     layouts = vectorise(kernel, target).layouts
+    shapes = {each.shape: None for node in launch.nodes[::-1] for each in (node, *node.operands)}
 
-    def listed(loops: Loops) -> str:
-        texts = []
-        for loop in loops:
-            layout = layouts[loop]
-            notes = [f"{layout.lanes} lanes"] * (layout.lanes > 1)
-            notes += [f"{layout.copies} copies"] * (layout.copies > 1)
-            texts.append(f"{loop.extent} ({', '.join(notes)})" if notes else str(loop.extent))
-        return " x ".join(texts)
+    def listed(loops: Loops) -> tuple[LoopFacts, ...]:
+        return tuple(
+            LoopFacts(
+                _extent(loop), _merged(loop, shapes), layouts[loop].lanes, layouts[loop].copies
+            )
+            for loop in loops
+        )
 
-    yield "loops", listed(kernel.loops)
-    for stage in kernel.find(Stage):
-        action = stage.combiner.name if isinstance(stage, Fold) else type(stage).__name__.lower()
-        yield "stage", f"{action} over {listed(stage.loops) or 1}"
+    stages = tuple(
+        StageFacts(
+            stage.combiner.name if isinstance(stage, Fold) else type(stage).__name__.lower(),
+            listed(stage.loops),
+        )
+        for stage in kernel.find(Stage)
+    )
+    return facts._replace(loops=listed(kernel.loops), stages=stages)
+
+
+def _extent(loop: Variable) -> Size:
+    """Its extent. That of the loop within a block is the first block's."""
+    first: dict[Symbol, Size] = dict.fromkeys(variables_of(loop.extent), 0)
+    return sizes.substitute(loop.extent, first)
+
+
+def _points(loops: Iterable[Variable]) -> Size:
+    return sizes.product(map(_extent, loops))
+
+
+def _merged(loop: Variable, shapes: Iterable[Shape]) -> Shape:
+    """The neighbouring axes of one of `shapes` whose points are the loop's."""
+    for shape in shapes:
+        axes = tuple(extent for extent in shape if extent != 1)
+        if loop.extent in axes:
+            continue
+        for first, last in itertools.combinations(range(len(axes)), 2):
+            if sizes.product(axes[first : last + 1]) == loop.extent:
+                return axes[first : last + 1]
+    return ()
+
+
+def _traffic(launch: Launch, schedule: Schedule) -> tuple[tuple[Traffic, ...], tuple[Traffic, ...]]:
+    kernel, places = launch.kernel, schedule.memory.places
+    # An update depends on its base without reading it.
+    read: dict[Array, Size] = {} if launch.base is None else {launch.base: 0}
+    for load in kernel.find(Load):
+        array = launch.arrays[load.slot]
+        read[array] = read.get(array, 0) + _points(load.variables)
+    occupied = [places[array] for array in read]
+
+    def traffic(array: Array, accesses: Size, is_in_place: bool = False) -> Traffic:
+        touched = sizes.minimum(accesses, array.count)
+        return Traffic(array, array.dtype, array.count, touched, is_in_place)
+
+    writes = tuple(
+        traffic(array, _points(variables_of(store.index) | store.value.variables), is_in_place)
+        for store, array in zip(kernel.stores, launch.writes)
+        for is_in_place in [places[array] in occupied]
+    )
+    return tuple(itertools.starmap(traffic, read.items())), writes
+
+
+def _flops(kernel: Kernel) -> Size:
+    applied = (
+        _points(term.variables)
+        for term in kernel.find(Apply)
+        if term.operands[-1].dtype.is_float and term.primitive not in _NOT_ARITHMETIC
+    )
+    folded = (
+        _points({*fold.variables, *fold.loops})
+        for fold in kernel.find(Fold)
+        for operand in fold.operands
+        if operand.dtype.is_float
+    )
+    return sizes.total([*applied, *folded])

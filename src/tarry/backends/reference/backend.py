@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tarry.backends.facts import ProgramFacts
 from tarry.backends.reference import elements, folds
 from tarry.backends.reference.elements import Array
 from tarry.core import sizes
@@ -25,8 +26,11 @@ class ReferenceBackend:
     def compile(self, graph: Graph, donated: frozenset[int], fuse: bool) -> ReferenceProgram:
         return ReferenceProgram(graph, donated)
 
-    def explain(self, graph: Graph, donated: frozenset[int], fuse: bool, stage: str) -> str | None:
-        return None
+    def describe(self, graph: Graph, donated: frozenset[int], fuse: bool) -> ProgramFacts:
+        return ProgramFacts()
+
+    def explain(self, graph: Graph, donated: frozenset[int], fuse: bool, stage: str) -> str:
+        raise ValueError(f"an interpreter has no stage {stage!r}")
 
 
 class ReferenceProgram:
@@ -38,7 +42,11 @@ class ReferenceProgram:
             self._last_user.pop(output, None)
 
     def run(
-        self, inputs: Sequence[Buffer], scalars: Sequence[float], sizes: Mapping[Symbol, int]
+        self,
+        inputs: Sequence[Buffer],
+        scalars: Sequence[float],
+        sizes: Mapping[Symbol, int],
+        timings: list[tuple[int, int]] | None = None,
     ) -> list[Buffer]:
         call = _Call(inputs, scalars, sizes)
         values: dict[Node, Array] = {}
@@ -165,7 +173,7 @@ RULES: dict[Primitive, Callable[..., Array]] = {
     primitives.UPDATE_SLICE: _update_slice,
     primitives.SCATTER: _scatter,
     primitives.REDUCE: _reduce,
-    primitives.DOT: lambda call, node, left, right: np.matmul(left, right),
+    primitives.DOT: lambda call, node, left, right: np.matmul(left, right).astype(left.dtype),
     primitives.SCAN: _scan,
     primitives.ARGSORT: lambda call, node, keys: keys.argsort(kind="stable").astype(np.int64),
 }
