@@ -82,7 +82,7 @@ def test_error_is_counted_in_last_places():
 
 
 def test_the_docs_give_the_stated_errors():
-    page = (Path(__file__).parents[3] / "docs/accuracy.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/accuracy.md").read_text().split("## Formulas")[0]
     rows = [line.split("|") for line in page.splitlines() if re.match(r"\| `\w+` \| \d", line)]
     assert {row[1].strip(" `"): (float(row[2]), float(row[5])) for row in rows} == {
         name: (stated_error(name, np.float32), stated_error(name, np.float64)) for name in ROUTINES
