@@ -34,6 +34,8 @@ class _Cut(NamedTuple):
 
 def cut_reductions(launch: Launch) -> list[Launch]:
     """`launch` with its loops planned, after any launches that take over blocks of its folds."""
+    if launch.part is not None:
+        return [launch._replace(kernel=plan_loops(launch.kernel))]
     launches = []
     kernel, arrays = plan_loops(launch.kernel), launch.arrays
     while (cut := _cut_one(kernel, len(arrays), len(launch.arrays))) is not None:

@@ -23,6 +23,8 @@ from tarry.schedule.group import Element, Group
 
 # Uses that even a cheap value is recomputed for. A repeated stencil would double them each step.
 MOST_RECOMPUTATIONS = 8
+# Uses of a concatenation that may read its parts in place: the taps of a large stencil.
+MOST_TAPS = 32
 # Parts of a concatenation that one kernel stores: as many streams as a core follows well.
 MOST_PARTS = 4
 # Evaluations that cost less than launching one more kernel.
@@ -217,7 +219,7 @@ class _Fusion:
 
     def cut_readers(self, concat: Node, uses: list[Use]) -> bool:
         """Cut the kernels that read `concat` at its borders, if all of them allow it."""
-        if not self.enabled or concat in self.deadlines or len(uses) > MOST_RECOMPUTATIONS:
+        if not self.enabled or concat in self.deadlines or len(uses) > MOST_TAPS:
             return False
         cuts = {
             group: group.cuts_for(concat, [use.at for use in uses if use.group is group])

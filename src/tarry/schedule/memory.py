@@ -12,11 +12,11 @@ from tarry.core.pool import ALIGNMENT
 from tarry.core.sizes import Size
 from tarry.schedule.indexing import flatten_loops, typical, variable
 from tarry.schedule.kernel import Kernel, Load, Scattered, Store
-from tarry.schedule.launch import Array, Launch
+from tarry.schedule.launch import Array, Launch, Strip, steps_of
 
 
 class Place(NamedTuple):
-    space: Literal["input", "result", "arena"]
+    space: Literal["input", "result", "arena", "scratch"]
     number: int = 0
     offset: Size = 0
 
@@ -64,8 +64,11 @@ def plan_memory(
             results.append(home.nbytes)
 
     lives: dict[Array, tuple[int, int]] = {}
-    for position, launch in enumerate(launches):
-        for array in (*launch.reads, *launch.writes):
+    for position, step in enumerate(steps_of(launches)):
+        if step[0].part is not None:
+            offsets, _ = lay_out_strip(step[0].part.strip)
+            places |= {array: Place("scratch", 0, offset) for array, offset in offsets.items()}
+        for array in (array for launch in step for array in (*launch.reads, *launch.writes)):
             if (home := homes.get(array, array)) not in places:
                 lives[home] = (lives.get(home, (position,))[0], position)
     offsets, arena = _pack(lives, len(launches))
@@ -132,7 +135,12 @@ def _share_memory(launches: Sequence[Launch], kept: frozenset[Array]) -> dict[Ar
         points = sizes.product(loop.extent for loop in launch.kernel.loops)
         for number, (store, target) in enumerate(zip(launch.kernel.stores, launch.writes)):
             heir = launch.base if number == 0 else None
-            if heir is None and writers[target] == 1 and target.count == points:
+            if (
+                heir is None
+                and launch.part is None
+                and writers[target] == 1
+                and target.count == points
+            ):
                 for array in dying:
                     fits = (array.count, array.dtype.bits) == (target.count, target.dtype.bits)
                     if fits and _reads_in_step(launch, array, store):
@@ -174,6 +182,14 @@ def _pack(lives: Mapping[Array, tuple[int, int]], length: int) -> tuple[dict[Arr
     for capacity in capacities:
         offsets.append(offsets[-1] + aligned(capacity))
     return {array: offsets[block] for array, block in blocks.items()}, offsets[-1]
+
+
+def lay_out_strip(strip: Strip) -> tuple[dict[Array, Size], Size]:
+    """Where a strip's own arrays lie in a thread's scratch memory, and the bytes that they take."""
+    offsets: list[Size] = [0]
+    for array, count in strip.private.items():
+        offsets.append(offsets[-1] + aligned(count * array.dtype.itemsize))
+    return dict(zip(strip.private, offsets)), offsets[-1]
 
 
 def aligned(nbytes: Size) -> Size:

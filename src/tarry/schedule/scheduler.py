@@ -8,9 +8,10 @@ from tarry.ir import primitives
 from tarry.ir.graph import Graph
 from tarry.schedule.blocking import cut_reductions
 from tarry.schedule.fusion import fuse
-from tarry.schedule.launch import Array, Launch
+from tarry.schedule.launch import Array, Launch, steps_of
 from tarry.schedule.lowering import Arrays, lower
 from tarry.schedule.memory import MemoryPlan, plan_memory, resolve_updates
+from tarry.schedule.strips import form_strips
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Schedule:
     launches: tuple[Launch, ...]
     memory: MemoryPlan
     outputs: tuple[Array, ...]
+
+    @property
+    def steps(self) -> list[list[Launch]]:
+        return steps_of(self.launches)
 
 
 def schedule(graph: Graph, donated: frozenset[int] = frozenset(), fused: bool = True) -> Schedule:
@@ -31,5 +36,7 @@ def schedule(graph: Graph, donated: frozenset[int] = frozenset(), fused: bool = 
 
     launches = [each for group in fuse(graph, enabled=fused) for each in lower(group, arrays)]
     launches = resolve_updates(launches, kept)
+    if fused:
+        launches = form_strips(launches, kept)
     launches = [piece for launch in launches for piece in cut_reductions(launch)]
     return Schedule(tuple(launches), plan_memory(launches, inputs, outputs, kept), outputs)

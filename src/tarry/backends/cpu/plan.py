@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from tarry.backends.cpu import sorting, tiling
+from tarry.backends.cpu.abstraction import Abstraction
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.tiling import Product
-from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, Nest, vectorise
+from tarry.backends.cpu.vectorise import Layout, Nest, vectorise
 from tarry.core import sizes
-from tarry.core.sizes import Operation, Size, Symbol, Variable
-from tarry.schedule.indexing import symbols_that_vary, typical, variable
-from tarry.schedule.kernel import Argument, Kernel, Load, Loops, Ranking, Table
+from tarry.core.sizes import Size, Symbol, Variable
+from tarry.schedule.kernel import Argument, Kernel, Load, Ranking, Table
 from tarry.schedule.memory import aligned
 
 # Instructions in a task: a few microseconds, so that handing it out costs little beside it.
@@ -56,11 +54,6 @@ class Sized(NamedTuple):
     """Rough instructions in all the tasks together."""
     scratch: Size
 
-    @property
-    def header(self) -> tuple[Size, Size, Size]:
-        """What the driver is told of a launch."""
-        return self.tasks, self.work, self.scratch
-
 
 @lru_cache(maxsize=1024)
 def plan_kernel(kernel: Kernel, target: Target) -> Sized:
@@ -91,7 +84,7 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         layouts = {
             loop: layout._replace(is_exact=layout.is_unrolled) for loop, layout in layouts.items()
         }
-    abstract = _Abstraction(layouts)
+    abstract = Abstraction(layouts)
     general = kernel.reindexed(abstract.size, abstract.loops)
     plan = Plan(
         general,
@@ -105,10 +98,10 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         ),
         tuple(map(abstract.size, offsets[:-1])),
         tuple(None if each is None else abstract.new(each) for each in lookaheads),
-        product and abstract.product(product),
+        product and _abstracted(product, abstract),
         tuple(sorted({load.slot for load in kernel.find(Load)} | {s.slot for s in kernel.stores})),
         tuple(argument.slot for argument in kernel.find(Argument)),
-        tuple(map(_parameter, range(len(abstract.arguments)))),
+        abstract.parameters,
     )
     return Sized(plan, tuple(abstract.arguments), tasks, work, scratch)
 
@@ -132,61 +125,7 @@ def _blocks(nest: Nest) -> dict[Variable, Size]:
     return dict(reversed(blocks.items()))
 
 
-@cache
-def _parameter(number: int) -> Symbol:
-    return Symbol(f"p{number}", -math.inf, math.inf)
-
-
-class _Abstraction:
-    """Replaces the numbers in a kernel by parameters, except where code gains from knowing them."""
-
-    def __init__(self, layouts: dict[Variable, Layout]) -> None:
-        self.arguments: list[Size] = []
-        self._layouts = layouts
-        self._done: dict[Size, Size] = {}
-        self._loops: dict[Variable, Variable] = {}
-
-    def new(self, value: Size) -> Symbol:
-        self.arguments.append(value)
-        return _parameter(len(self.arguments) - 1)
-
-    def loop(self, loop: Variable) -> Variable:
-        if loop not in self._loops:
-            is_unrolled = self._layouts[loop].is_unrolled
-            extent = typical(loop.extent) if is_unrolled else self.size(loop.extent)
-            self._loops[loop] = variable(f"v{len(self._loops)}", extent)
-        return self._loops[loop]
-
-    def loops(self, loops: Loops) -> Loops:
-        return tuple(map(self.loop, loops))
-
-    def product(self, product: Product) -> Product:
-        axes, tile, stride, depth = product
-        return Product(
-            self.loops(axes), tile, None if stride is None else self.new(stride), self.new(depth)
-        )
-
-    def size(self, size: Size) -> Size:
-        if not symbols_that_vary(size):
-            return 0 if size == 0 else self.new(size)
-        if size not in self._done:
-            # Group the terms by their varying part: what multiplies that part is its stride.
-            strides: defaultdict[sizes.Monomial, Size] = defaultdict(int)
-            for atoms, coefficient in sizes.terms_of(size):
-                fixed = [atom for atom in atoms if not symbols_that_vary(atom)]
-                strides[tuple(filter(symbols_that_vary, atoms))] += sizes.product(
-                    [coefficient, *fixed]
-                )
-            addends = []
-            for atoms in sorted(strides, key=repr):
-                stride = strides[atoms]
-                is_short = isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
-                stride = stride if atoms and is_short else self.new(stride)
-                addends.append(sizes.product([stride, *map(self._atom, atoms)]))
-            self._done[size] = sizes.total(addends)
-        return self._done[size]
-
-    def _atom(self, atom: sizes.Atom) -> Size:
-        if isinstance(atom, Operation):
-            return sizes.OPERATIONS[atom.name](self.size(atom.left), self.size(atom.right))
-        return self.loop(atom) if isinstance(atom, Variable) else atom
+def _abstracted(product: Product, abstract: Abstraction) -> Product:
+    axes, tile, stride, depth = product
+    stride = None if stride is None else abstract.new(stride)
+    return Product(abstract.loops(axes), tile, stride, abstract.new(depth))

@@ -6,6 +6,7 @@ import ctypes
 import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from tarry.backends.cpu import driver, jit
@@ -78,10 +79,10 @@ class Pool:
         while position != driver.FINISHED:
             position = self._run(self._address, table, frame, position, UNINTERRUPTED_WORK)
 
-    def run_timed(self, table: bytes, frame: bytes, timings: list[tuple[int, int]]) -> None:
-        """Run one launch at a time, and note when each starts and ends."""
+    def run_timed(self, table: bytes, frame: bytes) -> Iterator[tuple[int, int]]:
+        """Make one call at a time, and yield when each started and ended."""
         position = 1
         while position != driver.FINISHED:
             start = time.perf_counter_ns()
             position = self._run(self._address, table, frame, position, 0)
-            timings.append((start, time.perf_counter_ns()))
+            yield start, time.perf_counter_ns()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import accumulate, pairwise
 
+from tarry.backends.cpu.calls import Call, Slots
 from tarry.backends.cpu.driver import Frame
-from tarry.backends.cpu.jit import Library
-from tarry.backends.cpu.plan import Sized
+from tarry.backends.cpu.kernels import KERNEL
 from tarry.backends.cpu.pool import MOST_THREADS, Pool
 from tarry.backends.cpu.tiling import THREADS
 from tarry.core import options, sizes
@@ -20,16 +20,7 @@ from tarry.core.errors import EvaluationError
 from tarry.core.metrics import counters
 from tarry.core.pool import pool as memory_pool
 from tarry.core.sizes import Size, Symbol
-from tarry.schedule.memory import Place
 from tarry.schedule.scheduler import Schedule
-
-
-class Loaded(NamedTuple):
-    """A planned kernel's code, and any routine that it is passed."""
-
-    sized: Sized
-    addresses: tuple[int, ...]
-    libraries: tuple[Library, ...]
 
 
 class CpuProgram:
@@ -38,29 +29,30 @@ class CpuProgram:
     def __init__(
         self,
         schedule: Schedule,
-        kernels: Sequence[Loaded],
+        calls: Sequence[Call],
+        slots: Slots,
         scalars: Mapping[int, DType],
         pool: Pool,
     ) -> None:
         memory = schedule.memory
-        self._pool, self._launches = pool, len(kernels)
-        self._libraries = {library for kernel in kernels for library in kernel.libraries}
+        self._pool, self._launches = pool, len(schedule.launches)
+        self._libraries = {library for call in calls for library in call.libraries}
+        self._shares = [call.shares for call in calls]
         self._overwritten = tuple(memory.overwritten)
         self._outputs = [memory.places[output] for output in schedule.outputs]
-        self._inputs = sorted(
-            {each.number for each in memory.places.values() if each.space == "input"}
-        )
+        self._inputs = [number for space, number in slots.symbols if space == "input"]
         self._scalars = list(scalars)
-        self._is_parallel = any(kernel.sized.tasks != 1 for kernel in kernels)
+        self._is_parallel = any(call.tasks != 1 for call in calls)
 
         scratch: Size = 0
-        for each, tasks in {(k.sized.scratch, k.sized.tasks): None for k in kernels}:
+        for each, tasks in {(call.scratch, call.tasks): None for call in calls}:
             scratch = sizes.maximum(scratch, each * sizes.minimum(tasks, THREADS))
-        wanted = [
-            *(place.offset for place in memory.places.values()),
-            *(size for k in kernels for size in (*k.sized.header, *k.sized.arguments)),
+        supplied = [
+            *(slots("input", number) for number in self._inputs),
+            *(slots("result", number) for number in range(len(memory.results))),
+            *(slots("scalar", number) for number in scalars),
         ]
-        varying = list({size: None for size in wanted if not isinstance(size, int)})
+        self._table, varying = _table(calls, slots("arena"), supplied)
         framed = [THREADS, memory.arena, *varying]
         allocated = [memory.arena + scratch, *memory.results]
         symbols = frozenset().union(*map(sizes.symbols_of, framed + allocated)) - {THREADS}
@@ -74,17 +66,11 @@ class CpuProgram:
 
         self._measure = measure
 
-        keys = [
-            *(("size", size) for size in varying),
-            *(("input", number) for number in self._inputs),
-            *(("result", number) for number in range(len(memory.results))),
-            *(("scalar", number) for number in scalars),
-        ]
-        slots: dict[object, int] = {key: slot for slot, key in enumerate(keys, len(Frame))}
-        slots["arena", 0] = Frame.ARENA
-        self._table = _table(schedule, kernels, slots)
-        codes = ("d" if t.is_float else "Q" if t is uint64 else "q" for t in scalars.values())
-        self._pack = struct.Struct(f"{len(Frame) + len(keys) - len(scalars)}q{''.join(codes)}").pack
+        codes = "".join(
+            "d" if t.is_float else "Q" if t is uint64 else "q" for t in scalars.values()
+        )
+        words = len(Frame) + len(varying) + len(supplied) - len(scalars)
+        self._pack = struct.Struct(f"{words}q{codes}").pack
 
     def run(
         self,
@@ -117,7 +103,8 @@ class CpuProgram:
         if self._launches and timings is None:
             self._pool.run(self._table, frame)
         elif self._launches and timings is not None:
-            self._pool.run_timed(self._table, frame, timings)
+            for span, shares in zip(self._pool.run_timed(self._table, frame), self._shares):
+                timings += _divided(span, shares)
         if arena:
             memory_pool.give_back(arena)
         counters.kernels_run += self._launches
@@ -130,24 +117,37 @@ def _lost() -> Exception:
     return EvaluationError(message, source=None)
 
 
-def _table(schedule: Schedule, kernels: Sequence[Loaded], slots: Mapping[object, int]) -> bytes:
-    """The launches in the form that `driver` describes."""
+def _table(
+    calls: Sequence[Call], arena: Symbol, supplied: Sequence[Symbol]
+) -> tuple[bytes, list[Size]]:
+    """The calls in the form that `driver` describes, and the sizes that the frame must hold."""
+    bases = {arena, *supplied}
 
-    def of_size(size: Size, base: int = Frame.ZERO) -> tuple[int, int, int]:
-        return (base, Frame.ZERO, size) if isinstance(size, int) else (base, slots["size", size], 0)
+    def split(argument: Size) -> tuple[Size, Size]:
+        base = next(iter(bases & sizes.symbols_of(argument)), 0)
+        return base, argument - base
 
-    def of_place(place: Place) -> tuple[int, int, int]:
-        return of_size(place.offset, slots[place.space, place.number])
+    lists = [
+        [split(each) for each in (call.tasks, call.work, call.scratch, *call.arguments)]
+        for call in calls
+    ]
+    varying: list[Size] = list(
+        {rest: None for each in lists for _, rest in each if not isinstance(rest, int)}
+    )
+    slots: dict[Size, int] = {0: Frame.ZERO, arena: Frame.ARENA}
+    slots |= {size: slot for slot, size in enumerate([*varying, *supplied], len(Frame))}
 
-    table = array("q", [0])
-    for launch, (sized, (kernel, *routines), _) in zip(schedule.launches, kernels):
-        arguments = [
-            *map(of_size, sized.header),
-            *(of_place(schedule.memory.places[launch.arrays[slot]]) for slot in sized.plan.slots),
-            *(of_size(0, slots["scalar", launch.scalars[slot]]) for slot in sized.plan.scalars),
-            *map(of_size, (*sized.arguments, *routines)),
-        ]
-        table[0] = max(table[0], len(arguments))
-        table.extend([kernel, len(arguments), *(word for each in arguments for word in each)])
+    table = array("q", [max(map(len, lists), default=0)])
+    for call, arguments in zip(calls, lists):
+        table.extend([call.libraries[0].addresses[KERNEL], len(arguments)])
+        for base, rest in arguments:
+            table.append(slots[base])
+            table.extend((Frame.ZERO, rest) if isinstance(rest, int) else (slots[rest], 0))
     table.append(0)
-    return table.tobytes()
+    return table.tobytes(), varying
+
+
+def _divided(span: tuple[int, int], shares: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The launches of a strip are interleaved, so each is given its likely share of the time."""
+    (start, end), whole = span, sum(shares) or 1
+    return pairwise(start + (end - start) * done // whole for done in accumulate(shares, initial=0))

@@ -1,0 +1,74 @@
+"""Taking the sizes out of a kernel, so that one piece of code serves them all."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from functools import cache
+
+from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout
+from tarry.core import sizes
+from tarry.core.sizes import Operation, Size, Symbol, Variable
+from tarry.schedule.indexing import symbols_that_vary, typical, variable
+from tarry.schedule.kernel import Loops
+
+
+@cache
+def _parameter(number: int) -> Symbol:
+    return Symbol(f"p{number}", -math.inf, math.inf)
+
+
+class Abstraction:
+    """Replaces the numbers in a kernel by parameters, except where code gains from knowing them."""
+
+    def __init__(self, layouts: dict[Variable, Layout]) -> None:
+        self.arguments: list[Size] = []
+        self._layouts = layouts
+        self._done: dict[Size, Size] = {}
+        self._loops: dict[Variable, Variable] = {}
+
+    def new(self, value: Size) -> Symbol:
+        self.arguments.append(value)
+        return _parameter(len(self.arguments) - 1)
+
+    @property
+    def parameters(self) -> tuple[Symbol, ...]:
+        return tuple(map(_parameter, range(len(self.arguments))))
+
+    def loop(self, loop: Variable) -> Variable:
+        """The loop under a name that depends only on when it was first met."""
+        if loop not in self._layouts:
+            return loop
+        if loop not in self._loops:
+            is_unrolled = self._layouts[loop].is_unrolled
+            extent = typical(loop.extent) if is_unrolled else self.size(loop.extent)
+            self._loops[loop] = variable(f"v{len(self._loops)}", extent)
+        return self._loops[loop]
+
+    def loops(self, loops: Loops) -> Loops:
+        return tuple(map(self.loop, loops))
+
+    def size(self, size: Size) -> Size:
+        if not symbols_that_vary(size):
+            return 0 if size == 0 else self.new(size)
+        if size not in self._done:
+            # Group the terms by their varying part: what multiplies that part is its stride.
+            strides: defaultdict[sizes.Monomial, Size] = defaultdict(int)
+            for atoms, coefficient in sizes.terms_of(size):
+                fixed = [atom for atom in atoms if not symbols_that_vary(atom)]
+                strides[tuple(filter(symbols_that_vary, atoms))] += sizes.product(
+                    [coefficient, *fixed]
+                )
+            addends = []
+            for atoms in sorted(strides, key=repr):
+                stride = strides[atoms]
+                is_short = isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
+                stride = stride if atoms and is_short else self.new(stride)
+                addends.append(sizes.product([stride, *map(self._atom, atoms)]))
+            self._done[size] = sizes.total(addends)
+        return self._done[size]
+
+    def _atom(self, atom: sizes.Atom) -> Size:
+        if isinstance(atom, Operation):
+            return sizes.OPERATIONS[atom.name](self.size(atom.left), self.size(atom.right))
+        return self.loop(atom) if isinstance(atom, Variable) else atom

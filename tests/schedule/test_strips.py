@@ -1,0 +1,52 @@
+import pytest
+
+import tarry as ty
+from benchmarks import workloads
+from tests.support.counting import arrays, checked
+
+
+def grouped_causal_attention(xp, q, k, v):
+    groups, heads, length, width = q.shape
+    scores = xp.reshape(q @ k[:, None].mT, (groups * heads, length, length))
+    positions = xp.arange(length)
+    weights = workloads.softmax(xp, xp.where(positions <= positions[:, None], scores, -1e30))
+    attended = xp.reshape(weights, (groups, heads, length, length)) @ v[:, None]
+    return xp.reshape(xp.permute_dims(attended, (2, 0, 1, 3)), (length, groups * heads * width))
+
+
+@pytest.mark.parametrize(
+    ("program", "shapes", "temporary"),
+    [
+        (workloads.attention, [(3, 1501, 16)] * 3, 3 * 1501 * 1501),
+        (workloads.attention, [(200, 130, 8)] * 3, 200 * 130 * 130),
+        (grouped_causal_attention, [(2, 3, 1100, 8), (2, 1100, 8), (2, 1100, 8)], 6 * 1100 * 1100),
+        (workloads.mlp, [(20_001, 8), (8, 400), (400,), (400, 9)], 20_001 * 400),
+    ],
+)
+def test_a_large_temporary_between_products_never_exists_whole(program, shapes, temporary):
+    with ty.options(threads=1):
+        assert checked(program, *arrays(*shapes)).bytes_allocated < 4 * temporary / 2
+    with ty.options(threads=3):
+        checked(program, *arrays(*shapes))
+
+
+def test_a_temporary_that_is_also_wanted_or_read_across_rows_is_whole():
+    def with_weights(xp, q, k, v):
+        weights = workloads.softmax(xp, q @ k.mT)
+        return weights, weights @ v
+
+    def across_rows(xp, q, k, v):
+        return workloads.softmax(xp, q @ k.mT).mT @ v
+
+    for program in (with_weights, across_rows):
+        checked(program, *arrays(*[(9, 200, 8)] * 3))
+
+
+def test_strips_of_symbolic_sizes():
+    compiled = ty.compile(lambda *inputs: workloads.attention(ty, *inputs))
+
+    def attention(xp, *inputs):
+        return compiled(*inputs) if xp is ty else workloads.attention(xp, *inputs)
+
+    for heads, length in [(9, 200), (10, 210), (11, 1), (2, 401), (0, 5), (3, 193)]:
+        checked(attention, *arrays(*[(heads, length, 8)] * 3))
