@@ -185,6 +185,7 @@ from tarry.frontend.reductions import (
     var,
 )
 from tarry.frontend.repetition import pad, repeat, tile
+from tarry.frontend.scalar_functions import elementwise, reduce
 from tarry.frontend.sets import (
     bincount,
     isin,
@@ -193,8 +194,9 @@ from tarry.frontend.sets import (
     unique_inverse,
     unique_values,
 )
-from tarry.frontend.sharing import from_dlpack
+from tarry.frontend.sharing import from_dlpack, shares_memory
 from tarry.frontend.sorting import argsort, searchsorted, sort, topk
+from tarry.frontend.summaries import max_with_index, min_with_index, var_mean
 from tarry.frontend.tensor import Tensor
 from tarry.transforms.compiled import compile
 
@@ -282,6 +284,7 @@ __all__ = [
     "divide",
     "e",
     "einsum",
+    "elementwise",
     "empty",
     "empty_like",
     "equal",
@@ -346,11 +349,13 @@ __all__ = [
     "matmul",
     "matrix_transpose",
     "max",
+    "max_with_index",
     "maximum",
     "mean",
     "meshgrid",
     "metrics",
     "min",
+    "min_with_index",
     "minimum",
     "moveaxis",
     "multiply",
@@ -373,6 +378,7 @@ __all__ = [
     "random",
     "real",
     "reciprocal",
+    "reduce",
     "relu",
     "remainder",
     "repeat",
@@ -382,6 +388,7 @@ __all__ = [
     "round",
     "rsqrt",
     "searchsorted",
+    "shares_memory",
     "sigmoid",
     "sign",
     "signbit",
@@ -421,6 +428,7 @@ __all__ = [
     "unique_values",
     "unstack",
     "var",
+    "var_mean",
     "vecdot",
     "where",
     "zeros",

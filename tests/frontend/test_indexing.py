@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 
@@ -53,8 +55,8 @@ def test_take_and_take_along_axis():
         ((0, 0, 0), "too many"),
         ((..., ...), "one ellipsis"),
         (1.0, "cannot index with float"),
-        (True, "boolean mask"),
-        ([True, False, True], "boolean mask"),
+        ([True, False], "axis 0 has size 3, not 2"),
+        (np.ones((3, 0, 1), bool), "too many"),
         ([0.5], "must hold integers"),
         (([0, 1], [0, 1, 2]), "cannot index with shapes"),
     ],
@@ -86,6 +88,136 @@ def test_writes_cast_broadcast_and_refuse():
         x[0] = 300
     with pytest.raises(ty.ShapeError, match=r"\(2,\) into shape \(3,\)"):
         x[0] = [1, 2]
-    with pytest.raises(ty.IndexingError, match="not supported yet"):
-        x[[0, 1]] = 0
+    with pytest.raises(ty.IndexingError, match="index 2 is out of range"):
+        x[[0, 2]] = 0
+    with pytest.raises(ty.ShapeError, match=r"\(2,\) into the indexed shape \(3,\)"):
+        x[x == 2] = [1, 2]
     assert x.tolist() == [[2, 2, 7], [1, 2, 8]]
+
+
+def random_key(rng, shape):
+    """Any mixture of entries, with at least one array. Most are valid."""
+    values, key, axis = np.random.default_rng(rng.randrange(1 << 30)), [], 0
+    while axis < len(shape) and rng.random() < 0.9:
+        size, kind = shape[axis], rng.randrange(9)
+        if kind < 2:
+            key.append(slice(rng.choice([None, 1]), None, rng.choice([1, 2, -1])))
+        elif kind == 2:
+            key.append(rng.choice([None, None, True, np.array(False)]))
+            continue
+        elif kind == 3:
+            key.append(rng.randrange(-size, size))
+        elif kind < 6:
+            covered = shape[axis : axis + rng.randint(1, 2)]
+            key.append(values.random(covered) < 0.6)
+            axis += len(covered) - 1
+        else:
+            key.append(values.integers(-size, size, rng.choice([(), (1,), (3,), (2, 1)])))
+        axis += 1
+    return tuple(key)
+
+
+VIEWS = [
+    lambda xp, x: x,
+    lambda xp, x: x[1, ::-1, 1:],
+    lambda xp, x: xp.permute_dims(x, (2, 0, 3, 1))[::2, None],
+    lambda xp, x: xp.reshape(x, (6, 20))[1:],
+    lambda xp, x: xp.reshape(x[:, 1:], (2, 8, 5)),
+]
+
+
+@pytest.mark.parametrize(
+    ("device", "count"),
+    [("reference", 600), ("cpu", 12), pytest.param("cpu", 300, marks=pytest.mark.slow)],
+)
+def test_any_key_reads_and_writes_through_any_view_as_in_numpy(device, count):
+    rng, compared = random.Random(count), 0
+    for _ in range(count):
+        base, view = ARRAY.copy(), rng.choice(VIEWS)
+        tensor = ty.asarray(base, device=device)
+        expected, found = view(np, base), view(ty, tensor)
+        key = random_key(rng, expected.shape)
+        ours = tuple(
+            ty.where(True, ty.asarray(k, device=device), k) if isinstance(k, np.ndarray) else k
+            for k in key
+        )
+        try:
+            picked = expected[key]
+        except IndexError:
+            with pytest.raises(IndexError):
+                found[ours]
+            continue
+        np.testing.assert_array_equal(found[ours].numpy(), picked, strict=True)
+        shape = picked.shape[rng.choice([0, 0, 1, 2, 9]) :]
+        value = -1 - np.arange(int(np.prod(shape))).reshape(shape)
+        expected[key], found[ours] = value, value if shape else -1
+        np.testing.assert_array_equal(tensor.numpy(), base)
+        compared += 1
+    assert compared > count / 2
+
+
+def test_a_masked_write_of_one_value_or_row_reads_no_count():
+    x = ty.reshape(ty.arange(6), (3, 2))
+    before = ty.metrics()
+    x[x > 4] = -1
+    x[x[:, 0] == 2] = ty.asarray([8, 9])
+    assert (ty.metrics() - before).programs_run == 0
+    assert x.tolist() == [[0, 1], [8, 9], [4, -1]]
+
+
+def test_the_last_value_wins_and_index_add_counts_them_all():
+    x, indices = ty.zeros(3), ty.asarray([0, 2, 0])
+    x[indices] = [1, 2, 3]
+    x[indices] += 1
+    assert x.tolist() == [4, 0, 3]
+    assert ty.index_add(x, indices, 1).tolist() == [6, 0, 4] and x.tolist() == [4, 0, 3]
+    with pytest.raises(ty.DTypeError, match="cannot add float32"):
+        ty.index_add(indices, indices, 0.5)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("dtype", [np.int32, np.float16, np.complex64])
+def test_index_add_in_place_through_a_view(dtype, device):
+    expected = np.arange(24).reshape(4, 6).astype(dtype)
+    x, values = ty.asarray(expected, device=device), np.arange(9).reshape(3, 3).astype(dtype)
+    view = x[1:, ::2]
+    assert ty.index_add(view, [2, -1, 0], values, axis=1, out=view) is view
+    np.add.at(expected[1:, ::2], (ALL, [2, -1, 0]), values)
+    np.testing.assert_array_equal(x.numpy(), expected, strict=True)
+
+
+def test_a_scatter_through_a_view_costs_only_its_values():
+    cache = ty.zeros((4, 3, 4096, 8), device="cpu").eval()
+    position, row = ty.asarray(7, device="cpu"), ty.ones((3, 8), device="cpu")
+    before = ty.metrics()
+    cache[2][:, position] = row
+    cache.eval()
+    assert (ty.metrics() - before).bytes_allocated < 4096
+    assert cache.numpy().sum() == cache.numpy()[2, :, 7].sum() == 24
+
+
+def test_a_late_index_error_in_a_write_names_its_line():
+    x = ty.zeros(3)
+    x[ty.arange(2) * 9] = 1
+    with pytest.raises(IndexError, match=r"x\[ty.arange\(2\) \* 9\] = 1"):
+        x.tolist()
+
+
+def test_an_index_is_checked_even_on_an_axis_of_one():
+    with pytest.raises(IndexError, match="index 1 is out of range for axis 1"):
+        ty.zeros((3, 1, 4))[:, 1]
+
+
+def test_masks_and_scatters_under_compile():
+    @ty.compile
+    def step(x, rows, position):
+        x[x < 0] = 0
+        x[rows, 1:] += 1
+        x[:, position] = 5
+
+    for height in (3, 4, 5):
+        expected = np.arange(-3.0, height * 3 - 3).reshape(height, 3)
+        x = ty.asarray(expected)
+        step(x, ty.asarray([0, -1]), ty.asarray(height % 3))
+        step.__wrapped__(expected, [0, -1], height % 3)
+        np.testing.assert_array_equal(x.numpy(), expected)

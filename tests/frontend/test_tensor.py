@@ -1,4 +1,5 @@
 import copy
+import pickle
 import threading
 
 import ml_dtypes
@@ -107,3 +108,58 @@ def test_a_chain_that_holds_much_data_is_flushed_sooner(monkeypatch):
         total += np.ones(1000, np.float32)
         assert total._storage.node.depth <= storage.MAX_LADEN_DEPTH
     assert total[0].item() == 200
+
+
+@pytest.mark.parametrize("dtype", [ty.bfloat16, ty.int4])
+def test_narrow_dtypes_are_abbreviated_as_numpy_would(dtype):
+    values = np.arange(6000).reshape(3, 40, 50) % 7
+    shown = values.astype(np.float32 if dtype is ty.bfloat16 else np.int8)
+    text = np.array2string(shown, separator=", ", prefix="Tensor(")
+    assert repr(ty.asarray(values).astype(dtype)).startswith(f"Tensor({text}, dtype={dtype}")
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_clones_keep_everything_but_the_storage(clone):
+    x = (ty.reshape(ty.arange(6.0), (2, 3)).stored_as(ty.bfloat16)).T
+    x.name, x.axis_names = "weights", ("in", None)
+    y, again = clone([x, x])
+    assert y is again and repr(y) == repr(x)
+    y[0] = 9
+    assert x[0].tolist() == [0, 3]
+
+
+def test_the_standards_hooks():
+    x = ty.asarray(1 + 2j)
+    assert x.__array_namespace__() is x.__array_namespace__(api_version="2024.12") is ty
+    assert (complex(x), x.real.item(), x.imag.item(), x.conj().item()) == (1 + 2j, 1, 2, 1 - 2j)
+    with pytest.raises(ValueError, match="no array API version"):
+        x.__array_namespace__(api_version="1999.12")
+    with pytest.raises(ty.ArgumentError, match="not a view"):
+        x.real[...] = 0
+
+
+def test_out_casts_within_a_kind_and_reaches_strided_targets():
+    x, target = ty.asarray([[1.5, 2.0], [3.0, 4.0]]), ty.zeros((2, 4), dtype=ty.float16)
+    ty.add(x, 1, out=target[:, ::-2].T)
+    ty.sum(ty.ones((2, 3), dtype=ty.int8), axis=1, out=target[:, 0])
+    assert target.tolist() == [[3, 4, 0, 2.5], [3, 5, 0, 3]]
+    with pytest.raises(ty.DTypeError, match="float32 into a tensor of int64"):
+        ty.max(x, axis=0, out=ty.arange(2))
+    with pytest.raises(ty.ShapeError, match="out has"):
+        ty.max(x, out=ty.zeros(2))
+
+
+def test_only_an_empty_out_is_resized():
+    x = ty.reshape(ty.arange(6.0), (2, 3)).T
+    for function in (ty.negative, lambda x, out=None: ty.sum(x, axis=0, out=out)):
+        out = ty.empty(0, dtype=ty.float64)
+        assert function(x, out=out) is out and out.dtype is ty.float64
+        assert out.tolist() == function(x).tolist()
+        assert out.is_contiguous() == function(x).is_contiguous()
+    empty = ty.empty(0)
+    with pytest.raises(ty.ShapeError, match="cannot write"):
+        empty += ty.ones((3, 1))
+    with pytest.raises(ty.ShapeError, match="cannot resize"):
+        ty.exp(x, out=x[:0])
+    with pytest.raises(ty.TraceError, match="cannot resize"):
+        ty.compile(lambda x, out: ty.exp(x, out=out))(x, empty)

@@ -7,9 +7,18 @@ import pytest
 import tarry as ty
 
 
+def writable_diagonal(array, *given):
+    view = np.diagonal(array, *given)
+    view.flags.writeable = True
+    return view
+
+
 def random_step(rng, shape):
     """A function of a namespace and an array that rearranges it."""
-    rank, kind = len(shape), rng.randrange(6)
+    rank, kind = len(shape), rng.randrange(7)
+    if kind == 6 and rank > 1:
+        given = rng.randint(-2, 2), *rng.sample(range(rank), 2)
+        return lambda xp, x: xp.diagonal(x, *given) if xp is ty else writable_diagonal(x, *given)
     if kind == 0:
         order = rng.sample(range(rank), rank)
         return lambda xp, x: xp.permute_dims(x, order)
@@ -94,3 +103,83 @@ def test_overlapping_writes_and_swaps():
 def test_no_part_of_a_broadcast_view_can_be_written(key):
     with pytest.raises(ty.ArgumentError, match="broadcast view"):
         ty.broadcast_to(ty.zeros(3), (2, 3))[key] = 1
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("window", "axis"), [(2, 0), ((2, 3), None), ((2, 2), (1, 1)), (1, -1), (5, 1), (0, 0)]
+)
+def test_sliding_windows_are_views_as_in_numpy(window, axis, device):
+    base = np.arange(20).reshape(5, 4)
+    x = ty.asarray(base, device=device)
+    expected = np.lib.stride_tricks.sliding_window_view(base.T, window, axis)[::-1]
+    found = ty.sliding_window_view(x.T, window, axis)[::-1]
+    x[1], base[1] = -1, -1
+    np.testing.assert_array_equal(found.numpy(), expected, strict=True)
+    np.testing.assert_array_equal(found.sum(-1).numpy(), expected.sum(-1))
+    np.testing.assert_array_equal(found.reshape(-1).numpy(), expected.reshape(-1))
+
+
+def test_overlapping_windows_refuse_writes():
+    with pytest.raises(ty.ArgumentError, match="overlapping windows"):
+        ty.sliding_window_view(ty.zeros(4), 2)[0] = 1
+    with pytest.raises(ty.ShapeError, match="a window of 5 does not fit"):
+        ty.sliding_window_view(ty.zeros(4), 5)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_diagonals_and_windows_go_into_and_out_of_compiled_functions(device):
+    @ty.compile
+    def step(diagonal, windows):
+        diagonal += 1
+        return windows.sum(-1), ty.diagonal(windows)
+
+    for size in (3, 4, 6):
+        square, line = np.zeros((size, size + 1)), np.arange(size * 2)
+        x, y = ty.asarray(square, device=device), ty.asarray(line, device=device)
+        sums, corner = step(ty.diagonal(x, 1), ty.sliding_window_view(y, size - 1))
+        windows = np.lib.stride_tricks.sliding_window_view(line, size - 1)
+        np.testing.assert_array_equal(x.numpy(), np.eye(size, size + 1, 1))
+        assert sums.tolist() == windows.sum(-1).tolist()
+        assert corner.tolist() == np.diagonal(windows).tolist()
+
+
+def test_shares_memory_is_exact_and_computes_nothing():
+    array = np.arange(24).reshape(4, 6)
+    x, before = ty.asarray(array) + 1, ty.metrics()
+    keys = [np.s_[::2], np.s_[1::2], np.s_[:, ::-3], np.s_[1:3, 3], np.s_[:0], np.s_[2, 2, ...]]
+    for first in keys:
+        for second in keys:
+            expected = np.shares_memory(array[first], array[second])
+            assert ty.shares_memory(x[first], x[second].T) is expected
+    assert not any(ty.shares_memory(x, each) for each in (x.copy(), x + 0, x.flatten(), array))
+    assert (ty.metrics() - before).programs_run == 0
+
+
+def test_contiguity_in_each_order():
+    images = ty.zeros((2, 3, 4, 5))
+    orders = ("C", "F", "channels_last", "any")
+    for order in orders[:3]:
+        x = images.contiguous(order)
+        assert x.shape == images.shape and x.contiguous(order) is x
+        for result in (x, ty.exp(x) + 1):
+            assert [result.is_contiguous(each) for each in orders] == [
+                each in (order, "any") for each in orders
+            ]
+    assert images.contiguous("channels_last").numpy().strides == (240, 4, 60, 12)
+    gappy = images[:, 1:], ty.flip(images), ty.broadcast_to(images[0], images.shape)
+    assert not any(x.is_contiguous("any") for x in gappy)
+
+
+def test_split_takes_sections_or_cut_points_on_any_axis():
+    array = np.arange(24).reshape(4, 6)
+    x = ty.asarray(array)
+    for given in (1, 3, [], [2, 2, 99], [-5, -1], [0, 3]):
+        parts = ty.split(x, given, axis=-1)
+        assert type(parts) is tuple
+        assert [each.tolist() for each in parts] == [e.tolist() for e in np.split(array, given, -1)]
+    ty.split(x, 2, dim=0)[1][...] = 0
+    assert x[2:].sum().item() == 0
+    for given, message in ((4, "4 equal sections"), ([3, 1], "do not ascend"), (0, "0 sections")):
+        with pytest.raises(ValueError, match=message):
+            ty.split(x, given, axis=1)

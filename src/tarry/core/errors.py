@@ -82,6 +82,14 @@ class KeywordError(ArgumentError, TypeError):
     """A call names a parameter that the operation does not have."""
 
 
+class AttributeLookupError(TarryError, AttributeError):
+    """A tensor or the package has no attribute of some name."""
+
+
+class ExchangeError(ArgumentError, BufferError):
+    """Memory cannot be shared with another library. The standard asks for both builtins."""
+
+
 class TraceError(TarryError, TypeError):
     """A compiled function did something that its trace could not repeat."""
 

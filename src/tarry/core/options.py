@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, get_args
 
 from tarry.core.device import CPU, Device
-from tarry.core.dtypes import FLOATS, DType, float32
+from tarry.core.dtypes import FLOATS, QUANTIZED, DType, float32
 from tarry.core.errors import ArgumentError, DeviceError
 
 Promotion = Literal["standard", "torch", "strict"]
@@ -48,7 +48,8 @@ def _checked(name: str, value: Any) -> Any:
     if name == "promotion":
         is_valid, wanted = value in get_args(Promotion), "'standard', 'torch' or 'strict'"
     elif name == "default_float":
-        is_valid, wanted = any(value is each for each in FLOATS), "a dtype such as ty.float64"
+        is_valid = any(value is each for each in FLOATS if each not in QUANTIZED)
+        wanted = "a float dtype of 16 bits or more, such as ty.float64"
     elif name == "threads":
         is_valid = type(value) is int and 1 <= value <= MAX_THREADS
         wanted = f"a whole number from 1 to {MAX_THREADS}"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tarry.core import dtypes, guards, sizes
 from tarry.core.device import Device
 from tarry.core.dtypes import DType
-from tarry.core.errors import DTypeError, ShapeError
+from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Shape, Size
 from tarry.frontend import symbolic
@@ -19,9 +19,10 @@ from tarry.frontend.record import origins
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
 
-Number: TypeAlias = "bool | int | float | np.generic"
+Number: TypeAlias = "bool | int | float | complex | np.generic"
 Operand: TypeAlias = "Tensor | Number | NDArray[Any]"
-Axes: TypeAlias = "int | Sequence[int] | None"
+Axis: TypeAlias = "int | str"
+Axes: TypeAlias = "Axis | Sequence[Axis] | None"
 ShapeLike: TypeAlias = "int | Sequence[int]"
 DeviceLike: TypeAlias = "Device | str | None"
 
@@ -79,8 +80,19 @@ def shape(value: Any) -> Shape:
     return found
 
 
+def _named_axis(name: str, x: Tensor, added: int) -> int:
+    if added:
+        raise DTypeError(f"the place of a new axis is a number, not a name such as {name!r}")
+    if name not in x.axis_names:
+        known = f"the names are {x.axis_names}" if x._names else "the tensor has no axis_names"
+        raise AxisError(f"no axis is named {name!r}: {known}", origins=origins(("the tensor", x)))
+    return x.axis_names.index(name)
+
+
 def axis(value: Any, x: Tensor, added: int = 0) -> int:
     """An axis of `x`, or of a result with `added` more axes, counted from the front."""
+    if isinstance(value, str):
+        return _named_axis(value, x, added)
     rank = len(x._shape) + added
     found = value if type(value) is int else integer(value, "an axis")
     if not -rank <= found < rank:
@@ -102,12 +114,26 @@ def axes(value: Any, x: Tensor, added: int = 0) -> tuple[int, ...]:
     return found
 
 
+def memory_order(name: Any, x: Tensor) -> tuple[int, ...]:
+    """The axes of `x` from outermost to innermost, in an order that a user names."""
+    axes = tuple(range(len(x._shape)))
+    if name == "C":
+        return axes
+    if name == "F":
+        return axes[::-1]
+    if name == "channels_last":
+        return (*axes[:1], *axes[2:], *axes[1:2])
+    raise ArgumentError(f"the order must be 'C', 'F' or 'channels_last', not {name!r}")
+
+
 def dtype(value: Any) -> DType:
     """One of ours, given as itself, as NumPy's, by name, or as `bool`, `int` or `float`."""
     if isinstance(value, DType):
         return value
     if value is float:
         return current().default_float
+    if value is complex:
+        return current().default_float.complex
     if isinstance(value, str) and value in dtypes.BY_NAME:
         return dtypes.named(value)
     try:

@@ -8,7 +8,7 @@ from typing import Any
 from tarry.core import guards
 from tarry.core.errors import ShapeError
 from tarry.core.sizes import Shape, Size
-from tarry.frontend import record, views
+from tarry.frontend import layout, record, views
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
@@ -33,7 +33,7 @@ def common_shape(shapes: Sequence[Shape], action: str, operands: Sequence[Any]) 
     """The shape that all of `shapes` broadcast to. `action` and `operands` are for the error."""
     common = shapes[0] if shapes else ()
     for shape in shapes[1:]:
-        if len(shape) <= len(common) and _plainly_fits(shape, common):
+        if plainly_fits(shape, common):
             continue
         rank = max(len(shape), len(common))
         padded = [(1,) * (rank - len(each)) + each for each in (common, shape)]
@@ -85,10 +85,10 @@ def order_of(operands: Sequence[Any], rank: int) -> Order:
     else:
         return None
     ranks = [
-        [None] * (rank - len(x._shape)) + views.axis_ranks(x._storage.node.shape, x._view)
+        [None] * (rank - len(x._shape)) + layout.axis_ranks(x._storage.node.shape, x._view)
         for x in tensors
     ]
-    order = views.memory_order(ranks, rank)
+    order = layout.memory_order(ranks, rank)
     return None if order == tuple(range(rank)) else order
 
 
@@ -96,17 +96,22 @@ def reordered(shape: Shape, order: Order) -> Shape:
     return shape if order is None else tuple([shape[axis] for axis in order])
 
 
-def _plainly_fits(shape: Shape, target: Shape) -> bool:
+def plainly_fits(shape: Shape, target: Shape) -> bool:
     """Whether `shape` broadcasts to `target` with no guard."""
-    return shape == target or all(
-        size == wanted or size == 1 for size, wanted in zip(reversed(shape), reversed(target))
-    )
+    added = len(target) - len(shape)
+    if added < 0:
+        return False
+    if shape != (tail := target[added:]):
+        for size, wanted in zip(shape, tail):
+            if size != wanted and size != 1:
+                return False
+    return True
 
 
 def stored_in(x: Tensor, shape: Shape, order: Order) -> Node:
     """`x` as it is stored, broadcast to `shape`, with its axes then put in `order`."""
     base, view = record.base_of(x), x._view
-    if order is None and _plainly_fits(x._shape, shape):
+    if order is None and plainly_fits(x._shape, shape):
         return build.broadcast(views.read(base, view), shape)
     if x._shape != shape:
         window = stretching(x._shape, shape)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tarry.core import dtypes
 from tarry.core.dtypes import DType
-from tarry.core.errors import DTypeError, KeywordError
-from tarry.frontend import importing, record
+from tarry.core.errors import DTypeError
+from tarry.frontend import importing, naming, record, suggestions
 from tarry.frontend.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,11 +18,15 @@ BITS = (dtypes.bool_, *dtypes.INTEGERS)
 
 _FAMILIES = {
     dtypes.FLOATS: "floats",
+    dtypes.COMPLEX: "complex numbers",
+    dtypes.INEXACT: "floats or complex numbers",
     dtypes.INTEGERS: "integers",
-    dtypes.NUMBERS: "integers or floats",
+    dtypes.REALS: "integers or floats",
+    dtypes.ORDERED: "bools, integers or floats",
+    dtypes.NUMBERS: "integers, floats or complex numbers",
     BITS: "bools or integers",
 }
-_OUR_SPELLING = {"dim": "axis", "dims": "axes", "keepdim": "keepdims", "ddof": "correction"}
+_NUMBERS = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float32, complex: dtypes.complex64}
 
 
 class Operation(NamedTuple):
@@ -34,18 +38,7 @@ class Operation(NamedTuple):
 
 
 REGISTRY: dict[str, Operation] = {}
-
-
-def _refuse_keyword(name: str, keywords: Sequence[str], given: Mapping[str, Any]) -> NoReturn:
-    unknown = next(keyword for keyword in given if keyword not in keywords)
-    ours = _OUR_SPELLING.get(unknown)
-    if ours in keywords:
-        advice = f"write {ours}="
-    else:
-        advice = f"its keywords are {', '.join(keywords)}" if keywords else "it takes no keywords"
-    if "correction" in keywords:
-        advice += ". It divides by n; for PyTorch's n - 1, pass correction=1"
-    raise KeywordError(f"{name} has no parameter {unknown}=: {advice}")
+"""By public name, such as "add" and "linalg.solve"."""
 
 
 def _admit(name: str, declared: Operation, given: dict[str, Any]) -> list[Any]:
@@ -70,11 +63,12 @@ def _admit(name: str, declared: Operation, given: dict[str, Any]) -> list[Any]:
 
 
 def operation(
-    *, promotes: bool = False, **allowed: tuple[DType, ...]
+    *, promotes: bool = False, names: naming.Rule | None = None, **allowed: tuple[DType, ...]
 ) -> Callable[[Function], Function]:
     """Declare an operation and the dtypes of its leading, tensor parameters.
 
-    Arrays and lists that are passed for those reach the function as tensors.
+    Arrays and lists that are passed for those reach the function as tensors. `names` is one
+    of the rules in `naming`, for an operation that does not pass axis names on by itself.
     """
 
     def declare(function: Function) -> Function:
@@ -84,29 +78,31 @@ def operation(
         assert parameters[: len(allowed)] == tuple(allowed)
         known = frozenset(keywords)
         accepted = [frozenset(each) for each in allowed.values()]
-        samples = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float32}
-        numbers = {kind for kind in samples if promotes and samples[kind] in accepted[-1]}
+        numbers = {kind for kind in _NUMBERS if promotes and _NUMBERS[kind] in accepted[-1]}
+        run = function if names is None else names(function)
 
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
             if kwargs and not known.issuperset(kwargs):
-                _refuse_keyword(name, keywords, kwargs)
+                raise suggestions.wrong_keyword(name, keywords, kwargs)
             for value, fits in zip(args, accepted):
                 kind = type(value)
                 if not (value._storage.dtype in fits if kind is Tensor else kind in numbers):
                     break
             else:
                 if len(args) >= len(accepted):
-                    return function(*args, **kwargs)
+                    return run(*args, **kwargs)
             named = {
                 each: kwargs.pop(each) for each in tuple(allowed)[len(args) :] if each in kwargs
             }
             given = dict(zip(allowed, args)) | named
             if len(given) < len(allowed):
                 return function(*args, **named, **kwargs)  # Python says what is missing.
-            return function(*_admit(name, declared, given), *args[len(allowed) :], **kwargs)
+            return run(*_admit(name, declared, given), *args[len(allowed) :], **kwargs)
 
-        declared = REGISTRY[name] = Operation(checked, allowed, promotes)
+        package = function.__module__.split(".")[1]
+        key = name if package == "frontend" else f"{package}.{name}"
+        declared = REGISTRY[key] = Operation(checked, allowed, promotes)
         return cast(Function, checked)
 
     return declare

@@ -7,24 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tarry.frontend import suggestions
 from tarry.frontend.declaration import REGISTRY
 from tarry.frontend.tensor import Tensor
-
-_OUR_NAMES = {
-    "absolute": "abs",
-    "arccos": "acos",
-    "arccosh": "acosh",
-    "arcsin": "asin",
-    "arcsinh": "asinh",
-    "arctan": "atan",
-    "arctan2": "atan2",
-    "arctanh": "atanh",
-    "invert": "bitwise_invert",
-    "left_shift": "bitwise_left_shift",
-    "power": "pow",
-    "right_shift": "bitwise_right_shift",
-    "rint": "round",
-}
 
 
 def call_ufunc(
@@ -36,10 +21,10 @@ def call_ufunc(
     """
     targets = keywords.get("out", ())
     name = ufunc.__name__
-    ours = REGISTRY.get(_OUR_NAMES.get(name, name)) if getattr(np, name, None) is ufunc else None
+    ours = REGISTRY.get(suggestions.our_name(name)) if getattr(np, name, None) is ufunc else None
     is_plain = method == "__call__" and keywords.keys() <= {"out"}
     if ours is not None and is_plain and all(isinstance(each, Tensor) for each in targets):
-        return ours.function(*inputs, out=targets[0] if targets else None)
+        return ours.function(*inputs, out=targets[0]) if targets else ours.function(*inputs)
     # NumPy could write only to a snapshot.
     if any(isinstance(each, Tensor) for each in (inputs[:1] if method == "at" else targets)):
         return NotImplemented

@@ -10,14 +10,14 @@ from tarry.core import guards, sizes
 from tarry.core.dtypes import ALL
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.sizes import Shape, Size
-from tarry.frontend import arguments, broadcasting, importing, indexing, record, views
-from tarry.frontend.arguments import Axes, ShapeLike
+from tarry.frontend import arguments, broadcasting, importing, indexing, naming, record, views
+from tarry.frontend.arguments import Axes, Axis, ShapeLike
 from tarry.frontend.creation import chosen_axis
 from tarry.frontend.declaration import operation
 from tarry.frontend.storage import fit, static
 from tarry.frontend.symbolic import exposed
 from tarry.frontend.tensor import Tensor
-from tarry.frontend.views import Reshape
+from tarry.frontend.views import Diagonal, Reshape, Slide
 from tarry.ir import build
 
 
@@ -76,14 +76,16 @@ def reshape(x: Tensor, /, shape: ShapeLike, *, copy: bool | None = None) -> Tens
     if [size for size in x._shape if size != 1] == [size for size in new if size != 1]:
         # Only unit axes come and go, which a window can say.
         moving = (axis for axis, size in enumerate(x._shape) if size != 1)
-        return _rearranged(x, [None if size == 1 else next(moving) for size in new])
+        made = _rearranged(x, [None if size == 1 else next(moving) for size in new])
+        made._names = None
+        return made
     if copy is False:
         return viewed() if record.layout_of(x).reshaped(new) else copied()
     return record.view_or_copy(x, lambda layout: layout.reshaped(new) is not None, viewed, copied)
 
 
 @operation(x=ALL)
-def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
+def permute_dims(x: Tensor, /, axes: Sequence[Axis]) -> Tensor:
     """A view whose axis `k` is axis `axes[k]` of `x`.
 
     >>> ty.permute_dims(ty.zeros((2, 3, 4)), (2, 0, 1)).shape
@@ -99,6 +101,111 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     return _rearranged(x, order)
 
 
+def refuse_swap(x: Tensor, first: Any, second: Any) -> ArgumentError:
+    """The error for PyTorch's `transpose(first, second)`."""
+    order = list(range(x.ndim))
+    a, b = arguments.axis(first, x), arguments.axis(second, x)
+    order[a], order[b] = b, a
+    return ArgumentError(
+        "transpose takes the new order of all the axes, as in NumPy, and not two axes to swap, as "
+        f"in PyTorch: to swap {first!r} and {second!r}, write x.transpose({tuple(order)})",
+        origins=record.origins(("the tensor", x)),
+    )
+
+
+@operation(x=ALL)
+def transpose(x: Tensor, /, axes: Sequence[Axis] | None = None, *swapped: Axis) -> Tensor:
+    """NumPy's transpose: a view with the axes reversed, or in the order given.
+
+    >>> ty.transpose(ty.zeros((2, 3, 4))).shape
+    (4, 3, 2)
+    """
+    if swapped:
+        raise refuse_swap(x, axes, swapped[0])
+    return permute_dims(x, range(x.ndim)[::-1] if axes is None else axes)
+
+
+@operation(x=ALL)
+def flatten(x: Tensor, /, *axes: Any) -> Tensor:
+    """NumPy's flatten: a copy with one axis, in row-major order.
+
+    >>> ty.flatten(ty.asarray([[1, 2], [3, 4]]).T).tolist()
+    [1, 3, 2, 4]
+    """
+    if axes not in ((), ("C",)):
+        raise ArgumentError(
+            "flatten copies all the axes into one, in row-major order, as in NumPy. For "
+            "PyTorch's flatten(1), write x.reshape(x.shape[0], -1)"
+        )
+    return reshape(x, -1, copy=True)
+
+
+@operation(x=ALL)
+def diagonal(x: Tensor, /, offset: int = 0, axis1: Axis = 0, axis2: Axis = 1) -> Tensor:
+    """A view of the elements `[i, i + offset]` of two axes, along a new last axis. It is writable.
+
+    >>> x = ty.zeros((2, 3), dtype=ty.int64)
+    >>> ty.diagonal(x, 1)[...] = 7
+    >>> x.tolist()
+    [[0, 7, 0], [0, 0, 7]]
+    """
+    if x.ndim < 2:
+        raise _refuse(f"a diagonal needs two axes, and the shape is {static(x._shape)}", x)
+    first, second = arguments.axes((axis1, axis2), x)
+    shift = arguments.size(offset, "an offset")
+    row, column = (-shift, 0) if guards.less(shift, 0) else (0, shift)
+    height, width = x._shape[first] - row, x._shape[second] - column
+    length = height if guards.at_most(height, width) else width
+    if guards.at_most(length, 0):
+        row = column = length = 0
+    key = [slice(None)] * x.ndim
+    for axis, start in ((first, row), (second, column)):
+        key[axis] = slice(exposed(start), exposed(start + length))
+    others = [axis for axis in range(x.ndim) if axis not in (first, second)]
+    shape = (*(x._shape[axis] for axis in others), length)
+    square = indexing.get(x, tuple(key))
+    made = record.viewed(square, Diagonal(shape, (min(first, second), max(first, second))))
+    made._names = naming.packed([*(x.axis_names[axis] for axis in others), None])
+    return made
+
+
+@operation(x=ALL)
+def sliding_window_view(x: Tensor, /, window_shape: ShapeLike, axis: Axes = None) -> Tensor:
+    """A view of every window along some axes, or all, with a new last axis for each of those.
+
+    Windows that overlap cannot be written to.
+
+    >>> ty.sliding_window_view(ty.arange(4), 3).tolist()
+    [[0, 1, 2], [1, 2, 3]]
+    """
+    windows = arguments.shape(window_shape)
+    named: Any = range(x.ndim) if axis is None else axis if arguments.is_sequence(axis) else [axis]
+    axes = [arguments.axis(each, x) for each in named]
+    if len(axes) != len(windows):
+        raise _refuse(f"{len(windows)} window sizes for {len(axes)} axes: say which with axis=", x)
+    arguments.check_rank(x.ndim + len(axes))
+    made = x[...]
+    for along, window in zip(axes, windows):
+        old, rank = made._shape, made.ndim
+        if guards.less(old[along], window):
+            raise _refuse(
+                f"a window of {sizes.hint(window)} does not fit in axis {along} of shape "
+                f"{static(old)}",
+                x,
+            )
+        shape = (*old[:along], old[along] - window + 1, *old[along + 1 :], window)
+        if window == 0:
+            made = record.result(build.constant(0, shape, x.dtype), x.device)
+        elif window == 1:
+            made = _rearranged(made, [*range(rank), None])
+        elif window == old[along]:
+            made = _rearranged(made, [*(None if k == along else k for k in range(rank)), along])
+        else:
+            made = record.viewed(made, Slide(shape, along))
+    made._names = naming.packed([*x.axis_names, *[None] * len(axes)])
+    return made
+
+
 @operation(x=ALL)
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """A view with the last two axes swapped.
@@ -112,7 +219,7 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
 
 
 @operation(x=ALL)
-def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+def moveaxis(x: Tensor, source: Axes, destination: Axes, /) -> Tensor:
     """A view with some axes moved, and the others in their old order.
 
     >>> ty.moveaxis(ty.zeros((2, 3, 4)), 0, -1).shape
@@ -206,7 +313,7 @@ def _part(x: Tensor, axis: int, index: Any) -> Tensor:
     return indexing.get(x, (*[slice(None)] * axis, index, ...))
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def roll(x: Tensor, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     """Elements moved along an axis, those that fall off one end coming in at the other.
 
@@ -245,11 +352,13 @@ def _joined(tensors: Sequence[Tensor], axis: int, action: str) -> Tensor:
             )
         parts.append(fit(record.read(x, dtype), shape))
     filled = [part for part in parts if part.shape[axis] != 0]
-    return record.result(build.concat(filled or parts[:1], axis), first.device)
+    made = record.result(build.concat(filled or parts[:1], axis), first.device)
+    made._names = naming.unified(tensors, first.ndim)
+    return made
 
 
 @operation()
-def concat(arrays: Sequence[Tensor], /, axis: int | None = 0) -> Tensor:
+def concat(arrays: Sequence[Tensor], /, axis: Axis | None = 0) -> Tensor:
     """Tensors joined along an axis that they have. With `axis=None` they are flattened first.
 
     >>> ty.concat([ty.asarray([1, 2]), ty.asarray([3])]).tolist()
@@ -285,7 +394,7 @@ def stack(arrays: Sequence[Tensor], /, axis: int = 0) -> Tensor:
 
 
 @operation(x=ALL)
-def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: Tensor, /, *, axis: Axis = 0) -> tuple[Tensor, ...]:
     """A view for each position along `axis`.
 
     >>> [row.tolist() for row in ty.unstack(ty.asarray([[1, 2], [3, 4]]))]
@@ -297,7 +406,7 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 @operation(x=ALL)
 def split(
-    x: Tensor, /, indices_or_sections: int | Sequence[int], axis: int = 0, *, dim: int | None = None
+    x: Tensor, /, indices_or_sections: int | Sequence[int], axis: Any = 0, *, dim: int | None = None
 ) -> tuple[Tensor, ...]:
     """Views of a number of equal sections, or of the stretches between ascending cut points.
 

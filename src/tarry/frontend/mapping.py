@@ -6,30 +6,36 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tarry.core import promotion
-from tarry.core.dtypes import DType, bool_
-from tarry.core.errors import DTypeError, ShapeError
+from tarry.core.dtypes import NATIVE, DType, bool_
+from tarry.core.errors import DTypeError, ShapeError, TraceError
 from tarry.core.options import current
-from tarry.frontend import broadcasting, importing, record
-from tarry.frontend.storage import active_recording, static
+from tarry.frontend import broadcasting, importing, naming, record
+from tarry.frontend.storage import active_recording, resolve, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, primitives
 from tarry.ir.node import Node
-from tarry.ir.primitives import SCALAR, Primitive
+from tarry.ir.primitives import BROADCAST, SCALAR, Primitive
+
+_QUICK_DTYPES = {
+    primitive: frozenset(primitive.dtypes).intersection(NATIVE)
+    for primitive in primitives.BY_NAME.values()
+}
 
 
 def quick(primitive: Primitive, left: Any, right: Any) -> Tensor | None:
     """The commonest cases, recorded with no further ado; None for all others.
 
-    Those are whole tensors of one shape and dtype, and a whole tensor with a number that fits it.
+    Those are a whole tensor with a number that fits it, and whole tensors of one dtype of which
+    one has the result's shape.
     """
     x, other = (left, right) if type(left) is Tensor else (right, left)
-    if type(x) is not Tensor or x._view:
+    if type(x) is not Tensor or x._view or x._names:
         return None
     storage = x._storage
     node, dtype = storage.node, storage.dtype
     if node.dtype is not dtype or storage.recording is not active_recording():
         return None
-    if dtype not in primitive.dtypes:
+    if dtype not in _QUICK_DTYPES[primitive]:
         return None
     kind, shape = type(other), node.shape
     if kind is Tensor:
@@ -37,13 +43,21 @@ def quick(primitive: Primitive, left: Any, right: Any) -> Tensor | None:
         second = theirs.node
         if (
             other._view
-            or second.shape != shape
+            or other._names
             or second.dtype is not dtype
             or theirs.dtype is not dtype
             or theirs.device is not storage.device
             or theirs.recording is not storage.recording
         ):
             return None
+        if second.shape != shape:
+            if broadcasting.plainly_fits(second.shape, shape):
+                second = Node(BROADCAST, (second,), (), shape, dtype)
+            elif broadcasting.plainly_fits(shape, second.shape):
+                shape = second.shape
+                node = Node(BROADCAST, (node,), (), shape, dtype)
+            else:
+                return None
     elif kind is float and dtype.is_float:
         second = Node(SCALAR, (), (), shape, dtype, other)
     elif kind is int and 0 <= other < 128 and dtype is not bool_:
@@ -66,6 +80,7 @@ def mapped(
     device = record.device_of(operands)
     shapes = [x._shape for x in operands if isinstance(x, Tensor)]
     shape = broadcasting.common_shape(shapes, action, operands)
+    names = naming.unified(operands, len(shape))
     order = broadcasting.order_of(operands, len(shape))
     node = compute(
         *[
@@ -75,19 +90,21 @@ def mapped(
             for x, dtype in zip(operands, dtypes)
         ]
     )
-    return deliver(broadcasting.restored(record.result(node, device), order), out)
+    made = broadcasting.restored(record.result(node, device), order)
+    made._names = names
+    return deliver(made, out)
 
 
 def common_dtype(operands: Sequence[Any], floating: bool = False) -> DType:
     dtype = importing.promoted(operands)
-    return current().default_float if floating and not dtype.is_float else dtype
+    return current().default_float if floating and not dtype.is_inexact else dtype
 
 
 def apply(primitive: Primitive, *operands: Any, out: Tensor | None, action: str = "") -> Tensor:
     """One primitive. If it takes only floats, other operands become the default float."""
     if len(operands) == 1:
         (x,) = operands
-        if not x._view and x._storage.dtype in primitive.dtypes:
+        if not (x._view or x._names) and x._storage.dtype in _QUICK_DTYPES[primitive]:
             node = build.elementwise(primitive, record.read(x))
             return deliver(record.result(node, x._storage.device), out)
     elif (made := quick(primitive, *operands)) is not None:
@@ -107,7 +124,29 @@ def apply(primitive: Primitive, *operands: Any, out: Tensor | None, action: str 
 _ON_BOOLS = {primitives.ADD: primitives.OR, primitives.MULTIPLY: primitives.AND}
 
 
-def deliver(value: Tensor, out: Tensor | None) -> Tensor:
+def resize(out: Tensor, value: Tensor) -> None:
+    """Give an empty target the shape and memory order of the value that it is about to take."""
+    if out._shape == value._shape or 0 not in out._shape:
+        return
+    cell, recording = resolve(out._storage), active_recording()
+    if out._view or out._storage.memory is not None:
+        raise ShapeError(
+            f"cannot resize out to {static(value._shape)}: its memory is not its own",
+            origins=record.origins(("the target", out)),
+        )
+    if recording is not None and cell in recording.shadows.values():
+        raise TraceError(
+            "a compiled function cannot resize a tensor from outside it: make out with shape "
+            f"{static(value._shape)}, or return the result"
+        )
+    record.device_of([out, value])
+    order = broadcasting.order_of([value], value.ndim)
+    blank = build.constant(0, broadcasting.reordered(value._shape, order), cell.node.dtype)
+    made = broadcasting.restored(record.result(blank, out.device, out.dtype), order)
+    out._storage, out._view, out._shape, out._names = made._storage, made._view, made._shape, None
+
+
+def deliver(value: Tensor, out: Tensor | None, *, resizes: bool = True) -> Tensor:
     """`value`, or `out` once the value is written into it."""
     if out is None:
         return value
@@ -119,7 +158,11 @@ def deliver(value: Tensor, out: Tensor | None) -> Tensor:
             "make a new tensor, or convert with astype",
             origins=record.origins(("the target", out)),
         )
+    if resizes:
+        resize(out, value)
     assign(out, value)
+    if value._names:
+        out._names = naming.unified([out, value], out.ndim)
     return out
 
 
@@ -131,6 +174,8 @@ def assign(target: Tensor, value: Tensor) -> None:
             f"cannot write shape {static(value._shape)} into shape {static(target._shape)}",
             origins=record.origins(("the target", target), ("the value", value)),
         )
+    if value._names:
+        naming.unified([target, value], target.ndim)
     record.write(
         target,
         lambda: record.convert(broadcasting.read_in(value, target._shape, None), target.dtype),

@@ -4,33 +4,42 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tarry.core import guards
+import numpy as np
+from numpy.typing import NDArray
+
+from tarry.core import guards, sizes
 from tarry.core.device import Device
 from tarry.core.dtypes import DType, bool_, float32, float64
-from tarry.core.errors import ArgumentError, DeviceError, Origin, RangeError
+from tarry.core.errors import ArgumentError, DeviceError, DTypeError, Origin, RangeError
 from tarry.core.options import current
 from tarry.core.sizes import Shape
 from tarry.core.source import here
 from tarry.frontend import symbolic, views
+from tarry.frontend.layout import Layout
 from tarry.frontend.storage import (
     Doubt,
     HostNumber,
     Storage,
     active_recording,
     changed,
+    overwrite,
     resolve,
     static,
 )
 from tarry.frontend.tensor import Tensor
-from tarry.frontend.views import Layout, Reshape, View, Window
+from tarry.frontend.views import Step, View, Window
 from tarry.ir import build
 from tarry.ir.node import Node
 from tarry.ir.primitives import CONVERT
 
 _new = object.__new__
+
+parts: weakref.WeakSet[Storage] = weakref.WeakSet()
+"""The storages behind `.real` and `.imag`. NumPy's are views, so a write must not pass unseen."""
 
 
 def convert(node: Node, dtype: DType) -> Node:
@@ -68,7 +77,7 @@ def read(x: Tensor, dtype: DType | None = None) -> Node:
 
 def tensor_on(storage: Storage, view: View) -> Tensor:
     x = _new(Tensor)
-    x._storage, x._view, x.name = storage, view, None
+    x._storage, x._view, x.name, x._names = storage, view, None, None
     x._shape = view[-1].shape if view else storage.node.shape
     x._source = here(2) if current().capture_source else None
     return x
@@ -79,7 +88,8 @@ def result(node: Node, device: Device, dtype: DType | None = None) -> Tensor:
     options, recording = current(), active_recording()
     x = _new(Tensor)
     x._storage = storage = Storage(node, dtype or node.dtype, device, recording)
-    x._view, x._shape, x.name = (), node.shape, None
+    x._view, x._shape = (), node.shape
+    x.name = x._names = None
     x._source = source = here(3) if options.capture_source else None
     if node.source is None:
         node.source = source
@@ -88,13 +98,33 @@ def result(node: Node, device: Device, dtype: DType | None = None) -> Tensor:
     return x
 
 
-def viewed(x: Tensor, step: Window | Reshape) -> Tensor:
+def viewed(x: Tensor, step: Step) -> Tensor:
     storage = x._storage
-    return tensor_on(storage, views.extended(storage.node.shape, x._view, step))
+    made = tensor_on(storage, views.extended(storage.node.shape, x._view, step))
+    if x._names and isinstance(step, Window):
+        names = tuple([None if axis is None else x._names[axis] for axis in step.axes])
+        made._names = names if any(names) else None
+    return made
+
+
+def as_part(x: Tensor) -> Tensor:
+    """A fresh real or imaginary part, made to refuse writes."""
+    parts.add(x._storage)
+    return viewed(x, views.sealed(x._shape))
 
 
 def layout_of(x: Tensor) -> Layout:
     return Layout.of(x._storage.node.shape, x._view)
+
+
+def array_on(memory: NDArray[Any], x: Tensor) -> NDArray[Any]:
+    """The view of `x`, applied to an array that holds all its storage in row-major order."""
+    shape, width = static(x._shape), memory.itemsize
+    if not x._view or 0 in shape:
+        return np.ndarray(shape, memory.dtype, memory)
+    layout = layout_of(x)
+    strides = [stride * width for stride in static(layout.strides)]
+    return np.ndarray(shape, memory.dtype, memory, sizes.hint(layout.offset) * width, strides)
 
 
 def view_or_copy(
@@ -116,28 +146,57 @@ def view_or_copy(
     return made
 
 
+def writable(x: Tensor) -> Storage:
+    """The storage that a write to `x` goes to, if its view allows one."""
+    if x._view and (views.is_broadcast(x._view) or views.overlaps(x._view)):
+        if x._storage in parts:
+            raise ArgumentError(
+                "cannot write into the .real or .imag of a complex tensor, which is not a view: "
+                "write whole complex numbers, or into a .copy()"
+            )
+        what = "overlapping windows" if views.overlaps(x._view) else "a broadcast view"
+        raise ArgumentError(
+            f"cannot write into {what}, whose elements share memory: write into a .copy()",
+            origins=origins(("the view", x)),
+        )
+    return resolve(x._storage)
+
+
+def _note_write(storage: Storage) -> None:
+    options = current()
+    if options.capture_source and storage.node.source is None:
+        storage.node.source = here(3)
+    if storage.recording is None:
+        changed(storage, options.eager)
+    else:
+        storage.recording.writes.append(storage)
+
+
 def write(x: Tensor, value: Callable[[], Node]) -> None:
     """Replace x's elements by a value of its shape and dtype.
 
     The value is built in here so that no caller holds the old one, which would keep an evaluation
     from reusing its memory.
     """
-    if x._view and views.is_broadcast(x._view):
-        raise ArgumentError(
-            "cannot write into a broadcast view, whose elements share memory: "
-            "write into its .copy()",
-            origins=origins(("the view", x)),
-        )
-    storage, options = resolve(x._storage), current()
+    storage = writable(x)
+    if (memory := storage.memory) is not None:
+        overwrite(array_on(memory, x), value(), storage.device)
+        return
     narrowed = convert(value(), storage.node.dtype)
     storage.node = build.reshape(views.write(base_of(x), x._view, narrowed), storage.node.shape)
     del narrowed
-    if options.capture_source and storage.node.source is None:
-        storage.node.source = here(2)
-    if storage.recording is None:
-        changed(storage, options.eager)
-    else:
-        storage.recording.writes.append(storage)
+    _note_write(storage)
+
+
+def update(x: Tensor, change: Callable[[Node, View], Node]) -> None:
+    """Write to `x` by a function of a stored value and a view of it, which gives the new value."""
+    storage = writable(x)
+    if storage.memory is not None:
+        # What lies outside the view may be another tensor's, or another thread's.
+        write(x, lambda: change(stored(x), ()))
+        return
+    storage.node = build.reshape(change(base_of(x), x._view), storage.node.shape)
+    _note_write(storage)
 
 
 def _fitted(dtype: DType, value: Any) -> Any:
@@ -157,6 +216,12 @@ def _fitted(dtype: DType, value: Any) -> Any:
 
 def number(value: Any, shape: Shape, dtype: DType) -> Node:
     """A user's Python number as a run-time value."""
+    if dtype.is_complex:
+        pair = (value.real, value.imag) if isinstance(value, complex) else (value, 0.0)
+        real, imaginary = (number(part, shape, dtype.real) for part in pair)
+        return build.complex_(real, imaginary)
+    if isinstance(value, complex) and dtype is not bool_:
+        raise DTypeError(f"the complex number {value} does not fit in {dtype}: take its .real")
     if dtype.is_integer and isinstance(value, float):
         return build.convert(number(value, shape, float64), dtype)
     if not isinstance(value, symbolic.Symbolic):
@@ -166,7 +231,9 @@ def number(value: Any, shape: Shape, dtype: DType) -> Node:
 
 
 def describe(x: Tensor) -> str:
-    return f"{x._storage.dtype}[{', '.join(map(str, static(x._shape)))}]"
+    axes = zip(x.axis_names, static(x._shape))
+    shape = ", ".join(f"{name}={size}" if name else str(size) for name, size in axes)
+    return f"{x._storage.dtype}[{shape}]"
 
 
 def origins(*operands: tuple[str, Any]) -> list[Origin]:

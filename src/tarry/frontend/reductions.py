@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import builtins
+import math
 from typing import Any
 
 from tarry.core import guards, sizes
-from tarry.core.dtypes import ALL, DType, Kind, bool_, float64, int64, uint64
+from tarry.core.dtypes import ALL, ORDERED, DType, Kind, bool_, float64, int64, uint64
 from tarry.core.errors import DTypeError, ShapeError
-from tarry.frontend import arguments, broadcasting, importing, mapping, record, views
-from tarry.frontend.arguments import Axes
+from tarry.frontend import arguments, broadcasting, importing, mapping, naming, record, views
+from tarry.frontend.arguments import Axes, Axis
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, combiners, primitives
+from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
+
+
+def _divided(total: Term, count: Term) -> Term:
+    divisor = count.astype(total.dtype.real)
+    if total.dtype.is_complex:
+        # Part by part, or an infinity in one would make the other NaN.
+        return Term.complex(total.real / divisor, total.imag / divisor)
+    return total / divisor
 
 
 class Rows:
@@ -32,6 +42,10 @@ class Rows:
     def values(self, dtype: DType | None = None) -> Term:
         node = broadcasting.read_in(self._x, self._x._shape, self._order)
         return Term(record.convert(node, dtype or node.dtype))
+
+    def matching(self, other: Tensor) -> Node:
+        """Another tensor, broadcast to this one and laid out like it."""
+        return broadcasting.read_in(other, self._x._shape, self._order)
 
     def wide(self, dtype: DType | None = None) -> Term:
         """The values in the dtype that they are accumulated in."""
@@ -59,7 +73,7 @@ class Rows:
 
     def mean(self, values: Term) -> Term:
         total = self.fold(primitives.ADD, values)
-        return total / self.length(total).astype(total.dtype)
+        return _divided(total, self.length(total))
 
     def require_elements(self, name: str) -> None:
         for axis in self._chosen:
@@ -72,7 +86,9 @@ class Rows:
 
     def whole(self, values: Term) -> Tensor:
         """A result with a value for each element."""
-        return broadcasting.restored(record.result(values.node, self._x.device), self._order)
+        made = broadcasting.restored(record.result(values.node, self._x.device), self._order)
+        made._names = self._x._names
+        return made
 
     def result(self, folded: Term, keepdims: bool, out: Tensor | None) -> Tensor:
         """A result with a value for each row."""
@@ -85,8 +101,14 @@ class Rows:
             shown = range(self._x.ndim) if keepdims else sorted(kept)
             axes = [kept.index(axis) if axis in kept else None for axis in shown]
             made = record.viewed(made, views.rearranging(made._shape, axes))
-        if isinstance(out, Tensor) and not (
-            out.ndim == made.ndim and builtins.all(map(guards.equal, out._shape, made._shape))
+        if names := self._x._names:
+            made._names = naming.packed(names if keepdims else (names[k] for k in sorted(kept)))
+        if (
+            isinstance(out, Tensor)
+            and 0 not in out._shape
+            and not (
+                out.ndim == made.ndim and builtins.all(map(guards.equal, out._shape, made._shape))
+            )
         ):
             raise ShapeError(
                 f"the result has shape {static(made._shape)}, and out has {static(out._shape)}",
@@ -99,7 +121,7 @@ def _accumulated(primitive: Primitive, rows: Rows, own: DType, dtype: DType | No
     if dtype is not None:
         dtype = arguments.dtype(dtype)
     else:
-        dtype = own if own.is_float else uint64 if own.kind is Kind.UNSIGNED else int64
+        dtype = own if own.is_inexact else uint64 if own.kind is Kind.UNSIGNED else int64
     if dtype is bool_:
         primitive = primitives.MAXIMUM if primitive is primitives.ADD else primitives.MINIMUM
     return rows.fold(primitive, rows.wide(dtype)).astype(dtype)
@@ -143,7 +165,7 @@ def prod(
     return rows.result(_accumulated(primitives.MULTIPLY, rows, x.dtype, dtype), keepdims, out)
 
 
-@operation(x=ALL)
+@operation(x=ORDERED)
 def max(
     x: Tensor, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
@@ -157,7 +179,7 @@ def max(
     return rows.result(rows.fold(primitives.MAXIMUM, rows.wide()).astype(x.dtype), keepdims, out)
 
 
-@operation(x=ALL)
+@operation(x=ORDERED)
 def min(
     x: Tensor, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
@@ -213,22 +235,31 @@ def mean(
     [1.5, 3.5]
     """
     dtype = mapping.common_dtype([x], floating=True) if dtype is None else arguments.dtype(dtype)
-    if not dtype.is_float:
+    if not dtype.is_inexact:
         raise DTypeError(f"a mean is a float, so its dtype cannot be {dtype}")
     rows = Rows(x, axis)
     return rows.result(rows.mean(rows.wide(dtype)).astype(dtype), keepdims, out)
 
 
-def _variance(rows: Rows, dtype: DType, correction: Any) -> Term:
-    if not importing.is_number(correction := importing.weak(correction)):
-        raise DTypeError(f"correction must be a number, not {type(correction).__name__}")
-    # Two passes: the mean of squares less the squared mean cancels to nothing far from zero.
-    values = rows.wide(dtype)
-    deviations = values - rows.spread(rows.mean(values))
-    total = rows.fold(primitives.ADD, deviations * deviations)
+def per_freedom(rows: Rows, total: Term, correction: Any) -> Term:
+    """A sum of squared deviations, divided by `n - correction`."""
+    correction = importing.weak(correction)
+    if not isinstance(correction, (int, float)):
+        raise DTypeError(f"correction must be a real number, not {type(correction).__name__}")
     lost = Term(record.number(correction, total.node.shape, float64))
     freedom = (rows.length(total).astype(float64) - lost).apply(primitives.MAXIMUM, 0)
     return total / freedom.astype(total.dtype)
+
+
+def _variance(rows: Rows, dtype: DType, correction: Any) -> Term:
+    # Two passes: the mean of squares less the squared mean cancels to nothing far from zero.
+    values = rows.wide(dtype)
+    deviations = values - rows.spread(rows.mean(values))
+    parts = (deviations.real, deviations.imag) if dtype.is_complex else (deviations,)
+    squares = [part * part for part in parts]
+    return per_freedom(
+        rows, rows.fold(primitives.ADD, builtins.sum(squares[1:], squares[0])), correction
+    )
 
 
 @operation(x=ALL)
@@ -247,7 +278,7 @@ def var(
     2.0
     """
     rows, dtype = Rows(x, axis), mapping.common_dtype([x], floating=True)
-    return rows.result(_variance(rows, dtype, correction).astype(dtype), keepdims, out)
+    return rows.result(_variance(rows, dtype, correction).astype(dtype.real), keepdims, out)
 
 
 @operation(x=ALL)
@@ -267,10 +298,11 @@ def std(
     """
     rows, dtype = Rows(x, axis), mapping.common_dtype([x], floating=True)
     deviation = _variance(rows, dtype, correction).apply(primitives.SQRT)
-    return rows.result(deviation.astype(dtype), keepdims, out)
+    return rows.result(deviation.astype(dtype.real), keepdims, out)
 
 
-def _position(name: str, extreme: Primitive, x: Tensor, axis: int | None) -> tuple[Rows, Term]:
+def located(name: str, extreme: Primitive, x: Tensor, axis: Axis | None) -> tuple[Rows, Term, Term]:
+    """The rows, and each one's greatest or least element and its position."""
     rows = Rows(x, None if axis is None else arguments.axis(axis, x))
     rows.require_elements(name)
     if axis is None:
@@ -280,32 +312,49 @@ def _position(name: str, extreme: Primitive, x: Tensor, axis: int | None) -> tup
         values, along = rows.values().node, rows.axes[0]
     values = record.widened(values)
     combiner = combiners.locating(extreme, values.dtype)
-    return rows, Term(
-        build.reduce([values, build.iota(values.shape, along)], (along,), combiner)[1]
-    )
+    value, position = build.reduce([values, build.iota(values.shape, along)], (along,), combiner)
+    return rows, Term(value), Term(position)
 
 
-@operation(x=ALL)
+@operation(x=ORDERED)
 def argmax(
-    x: Tensor, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Tensor, /, axis: Axis | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """Where the first greatest element or the first NaN is. With no axis, in the flattened tensor.
 
     >>> ty.argmax(ty.asarray([[1, 2], [4, 3]]), axis=1).tolist()
     [1, 0]
     """
-    rows, position = _position("argmax", primitives.MAXIMUM, x, axis)
+    rows, _, position = located("argmax", primitives.MAXIMUM, x, axis)
     return rows.result(position, keepdims, out)
 
 
-@operation(x=ALL)
+@operation(x=ORDERED)
 def argmin(
-    x: Tensor, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Tensor, /, axis: Axis | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """Where the first least element or the first NaN is. With no axis, in the flattened tensor.
 
     >>> ty.argmin(ty.asarray([[1, 2], [4, 3]]), axis=1).tolist()
     [0, 1]
     """
-    rows, position = _position("argmin", primitives.MINIMUM, x, axis)
+    rows, _, position = located("argmin", primitives.MINIMUM, x, axis)
     return rows.result(position, keepdims, out)
+
+
+@operation(x=ORDERED)
+def logsumexp(
+    x: Tensor, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow. That of nothing is minus infinity.
+
+    >>> ty.logsumexp(ty.asarray([1000.0, -ty.inf])).tolist()
+    1000.0
+    """
+    rows, dtype = Rows(x, axis), mapping.common_dtype([x], floating=True)
+    values = rows.wide(dtype)
+    peak = rows.fold(primitives.MAXIMUM, values)
+    # An infinite peak is not taken off, since that would leave NaN.
+    shift = (abs(peak) < math.inf).choose(peak, 0)
+    total = rows.fold(primitives.ADD, (values - rows.spread(shift)).apply(primitives.EXP))
+    return rows.result((total.apply(primitives.LOG) + shift).astype(dtype), keepdims, out)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tarry.core import guards, sizes
 from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.core.dtypes import DType
-from tarry.core.errors import Origin, TraceError
+from tarry.core.errors import ArgumentError, Origin, TraceError
 from tarry.core.guards import Guards
 from tarry.core.sizes import Expression, Shape
+from tarry.frontend.views import fit as fit
 from tarry.ir import build
 from tarry.ir.graph import in_order
 from tarry.ir.node import Node
@@ -26,17 +31,98 @@ MAX_DEPTH = 2000
 # steps may be all that holds an array.
 MAX_IMPORTED_BYTES = 256 << 20
 MAX_LADEN_DEPTH = 32
+# No operation makes this many results. A loan that outlasts them is held by something else, such
+# as a traceback, and is given a copy so that it stops hurrying other work.
+MAX_RESULTS_ON_LOAN = 32
 
 
 class Storage:
     """A value that writes replace. The node's dtype may be narrower than the one the user sees."""
 
-    __slots__ = ("__weakref__", "device", "dtype", "node", "recording")
+    __slots__ = ("__weakref__", "device", "dtype", "node", "recording", "sharing")
+    sharing: Sharing
+    """Set only once it is a `SharedStorage`."""
 
     def __init__(
         self, node: Node, dtype: DType, device: Device, recording: Recording | None
     ) -> None:
         self.node, self.dtype, self.device, self.recording = node, dtype, device, recording
+
+    @property
+    def memory(self) -> NDArray[Any] | None:
+        """The elements, if another library can reach them too."""
+        return None
+
+
+class Loan(Buffer):
+    """Shared memory in someone's hands. A weak reference to it tells when they let go."""
+
+    __slots__ = ("__weakref__",)
+
+
+class Sharing(NamedTuple):
+    memory: NDArray[Any]
+    """C-contiguous, in the storage's shape."""
+    export: weakref.ref[Loan] | None
+    """What the consumers of our own memory hold. Foreign memory is shared for good."""
+
+
+_own_node: Any = vars(Storage)["node"]
+
+
+class SharedStorage(Storage):
+    """Memory that can change unseen, so that nothing which reads it may be left pending.
+
+    Each read of `node` is a loan, and `changed` computes whatever is made while one is out.
+    A storage takes this class when it is exported, and drops it when the consumers have let go, so
+    ordinary ones pay nothing for any of this.
+    """
+
+    __slots__ = ()
+
+    @property
+    def memory(self) -> NDArray[Any] | None:
+        with graph_lock():
+            if type(self) is not SharedStorage:
+                return None
+            if self.sharing.export is None or self.sharing.export() is not None:
+                return self.sharing.memory
+            self.__class__ = Storage  # type: ignore[assignment]
+            del self.sharing
+            return None
+
+    @property
+    def node(self) -> Node:
+        memory = self.memory
+        if memory is None:
+            return cast(Node, _own_node.__get__(self))
+        loan, loans = Loan(memory.ctypes.data, memory.nbytes, memory), _pending.loans
+        loans[weakref.ref(loan, loans.pop)] = 0
+        return build.data(loan, memory.shape, self.dtype)
+
+    @node.setter
+    def node(self, node: Node) -> None:
+        memory = self.memory
+        if memory is None:
+            _own_node.__set__(self, node)
+        else:
+            overwrite(memory, node, self.device)
+
+
+def share(storage: Storage, memory: NDArray[Any], export: Loan | None) -> None:
+    """From now on, read and write `storage` in `memory`."""
+    storage.sharing = Sharing(memory, None if export is None else weakref.ref(export))
+    storage.__class__ = SharedStorage
+
+
+def overwrite(memory: NDArray[Any], value: Node, device: Device) -> None:
+    """Compute `value` in full, and then copy it into shared memory."""
+    if not memory.flags.writeable:
+        raise ArgumentError("cannot write into memory that is shared read-only: write to a .copy()")
+    evaluate([value], device)
+    if value.payload.error is not None:
+        raise value.payload.error.with_traceback(None)
+    memory[...] = value.payload.array(memory.shape, value.dtype)
 
 
 class HostNumber(NamedTuple):
@@ -125,13 +211,6 @@ def resolve(storage: Storage) -> Storage:
     return shadow
 
 
-def fit(node: Node, shape: Shape) -> Node:
-    """`node` under another spelling of its shape, which a guard makes equal."""
-    if node.shape == shape:
-        return node
-    return build.slice_(node, (0,) * len(shape), (1,) * len(shape), shape)
-
-
 class _Pending(threading.local):
     """The storages that this thread has left unevaluated, held weakly."""
 
@@ -139,6 +218,10 @@ class _Pending(threading.local):
         self.references: list[weakref.ref[Storage]] = []
         self.limit = 1024
         self.imported_bytes = 0
+        self.loans: dict[weakref.ref[Loan], int] = {}
+        """The loans that are out, and how many results each has seen made."""
+        self.is_paused = False
+        self.made: list[Storage] | None = None
 
     def prune(self) -> list[Storage]:
         """Forget those that are gone or have their value, and return the others."""
@@ -161,20 +244,87 @@ def imported(nbytes: int) -> None:
     _pending.imported_bytes += nbytes
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    """Compute nothing unasked, while a user's scalar function runs on stand-ins."""
+    before, _pending.is_paused = _pending.is_paused, True
+    try:
+        yield
+    finally:
+        _pending.is_paused = before
+
+
+@contextmanager
+def together(is_wanted: bool = True) -> Iterator[None]:
+    """Compute the results made in this block at its end, so that they share a kernel."""
+    if not is_wanted or _pending.is_paused:
+        yield
+        return
+    with paused():
+        _pending.made = made = list[Storage]()
+        try:
+            yield
+        finally:
+            _pending.made = None
+    settle(made)
+    for storage in made:
+        changed(storage, eager=False)
+
+
+def is_paused() -> bool:
+    return _pending.is_paused
+
+
 def changed(storage: Storage, eager: bool) -> None:
     """Note that a storage outside any trace has a new node."""
-    references = _pending.references
+    pending = _pending
+    if pending.is_paused:
+        if pending.made is not None:
+            pending.made.append(storage)
+        return
+    references = pending.references
     references.append(weakref.ref(storage))
-    if len(references) > _pending.limit:
-        _pending.prune()
+    if len(references) > pending.limit:
+        pending.prune()
+    if pending.loans:
+        _end_dependence(storage)
     depth = storage.node.depth
     if eager or (
         depth > MAX_LADEN_DEPTH
-        and (depth > MAX_DEPTH or _pending.imported_bytes > MAX_IMPORTED_BYTES)
+        and (depth > MAX_DEPTH or pending.imported_bytes > MAX_IMPORTED_BYTES)
     ):
         settle([storage])
         if eager:
             raise_error_of(storage)
+
+
+def _copied(buffer: Buffer) -> Buffer:
+    copy = Buffer.allocate(buffer.nbytes)
+    np.asarray(copy)[...] = np.asarray(buffer)
+    return copy
+
+
+def detach(storage: Storage) -> None:
+    """Move an evaluated storage to memory that nothing else holds."""
+    node = storage.node
+    storage.node = build.data(_copied(node.payload), node.shape, node.dtype)
+
+
+def _end_dependence(storage: Storage) -> None:
+    """Make sure that a storage's value does not rest on shared memory."""
+    settle([storage])
+    buffer = storage.node.payload
+    if not buffer.is_owned and buffer.error is None:
+        detach(storage)
+    loans = _pending.loans
+    for reference, results in list(loans.items()):
+        if (loan := reference()) is None:
+            continue
+        loans[reference] = results + 1
+        if results >= MAX_RESULTS_ON_LOAN:
+            copy = _copied(loan)
+            loan.address, loan._owner = copy.address, np.asarray(copy)
+            del loans[reference]
 
 
 def element_of(node: Node, index: Shape) -> Node:
@@ -187,7 +337,7 @@ def element_of(node: Node, index: Shape) -> Node:
 
 def _copy_element(node: Node, index: Shape) -> Buffer:
     if node.payload.error is not None:
-        buffer = Buffer.allocate(node.dtype.itemsize)
+        buffer = Buffer.allocate(node.dtype.nbytes(1))
         buffer.error = node.payload.error
         return buffer
     array = node.payload.array(node.shape, node.dtype)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +16,16 @@ from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError
 from tarry.core.sizes import Shape
 from tarry.core.source import Source
+from tarry.frontend import suggestions
 from tarry.frontend.storage import Storage
 from tarry.frontend.symbolic import exposed
-from tarry.frontend.views import Layout, View
+from tarry.frontend.views import View, inverse
 from tarry.ir import primitives
 
 if TYPE_CHECKING:
-    from tarry.frontend.arguments import Axes, DeviceLike, Operand
+    from tarry.frontend.arguments import Axes, Axis, DeviceLike, Operand
+
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 class Tensor:
@@ -32,11 +37,12 @@ class Tensor:
     [[11.0, 4.0], [21.0, 5.0]]
     """
 
-    __slots__ = ("__weakref__", "_shape", "_source", "_storage", "_view", "name")
+    __slots__ = ("__weakref__", "_names", "_shape", "_source", "_storage", "_view", "name")
     _storage: Storage
     _view: View
     _shape: Shape
     _source: Source | None
+    _names: tuple[str | None, ...] | None
     name: str | None
     """What error messages call this tensor."""
 
@@ -46,10 +52,13 @@ class Tensor:
         dtype: DType | None = None,
         device: DeviceLike = None,
         name: str | None = None,
+        *,
+        axis_names: Sequence[str | None] | None = None,
     ) -> None:
         made = creation.asarray(data, dtype, device=device, copy=True)
         self._storage, self._view, self._shape = made._storage, made._view, made._shape
         self._source, self.name = made._source, name
+        self._names = made._names if axis_names is None else naming.checked(axis_names, made)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,6 +95,20 @@ class Tensor:
         return self._storage.device
 
     @property
+    def axis_names(self) -> tuple[str | None, ...]:
+        """A name or None for each axis. Set it to None to drop them all.
+
+        >>> x = ty.Tensor([[1, 2], [3, 4]], axis_names=("batch", "time"))
+        >>> x.sum(axis="time").axis_names
+        ('batch',)
+        """
+        return self._names or (None,) * len(self._shape)
+
+    @axis_names.setter
+    def axis_names(self, names: Sequence[str | None] | None) -> None:
+        self._names = naming.checked(names, self)
+
+    @property
     def T(self) -> Tensor:
         """A view with the axes reversed."""
         return manipulation.permute_dims(self, range(self.ndim)[::-1])
@@ -95,13 +118,28 @@ class Tensor:
         """A view with the last two axes swapped."""
         return manipulation.matrix_transpose(self)
 
+    @property
+    def real(self) -> Tensor:
+        """The real part. That of a complex tensor cannot be written to."""
+        return record.as_part(arithmetic.real(self)) if self.dtype.is_complex else self
+
+    @property
+    def imag(self) -> Tensor:
+        """The imaginary part. It cannot be written to."""
+        part = arithmetic.imag if self.dtype.is_complex else creation.zeros_like
+        return record.as_part(part(self))
+
+    def conj(self) -> Tensor:
+        """`ty.conj` of this tensor."""
+        return arithmetic.conj(self)
+
     def eval(self) -> Tensor:
         """Compute the values now, and return this tensor."""
         reading.eval(self)
         return self
 
     def numpy(self) -> NDArray[Any]:
-        """A read-only snapshot of the values, made without a copy."""
+        """A read-only snapshot of the values, made without a copy unless the memory is shared."""
         return reading.to_numpy(self)
 
     def tolist(self) -> Any:
@@ -132,26 +170,59 @@ class Tensor:
         return datatypes.astype(self, self.dtype, copy=False, device=Device.of(device))
 
     def copy(self) -> Tensor:
-        """A row-major copy. It shares memory with this tensor until either is written to."""
-        return record.result(record.stored(self), self.device, self.dtype)
+        """A row-major copy. It costs nothing until this tensor or the copy is written to."""
+        made = record.result(record.stored(self), self.device, self.dtype)
+        made._names = self._names
+        return made
 
-    def is_contiguous(self) -> bool:
-        """Whether the elements follow one another in row-major order."""
-        return not self._view or record.layout_of(self).is_contiguous()
+    def is_contiguous(self, order: Literal["C", "F", "channels_last", "any"] = "C") -> bool:
+        """Whether the elements fill a stretch of memory in some order of the axes.
 
-    def contiguous(self) -> Tensor:
-        """This tensor if it is contiguous, and otherwise a copy."""
-        return record.view_or_copy(self, Layout.is_contiguous, lambda: self, self.copy)
+        "C" is row-major and "F" is column-major. "channels_last" is row-major but with axis 1
+        innermost, and "any" accepts every order.
 
-    def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> Tensor:
-        """`ty.reshape` of this tensor. The sizes may be given one by one."""
-        return manipulation.reshape(
-            self, cast(Any, shape[0] if len(shape) == 1 else shape), copy=copy
+        >>> images = ty.permute_dims(ty.zeros((8, 32, 32, 3)), (0, 3, 1, 2))
+        >>> [images.is_contiguous(order) for order in ("C", "channels_last", "any")]
+        [False, True, True]
+        """
+        layout = record.layout_of(self)
+        if order == "any":
+            return layout.is_dense()
+        return layout.permuted(arguments.memory_order(order, self)).is_contiguous()
+
+    def contiguous(self, order: Literal["C", "F", "channels_last"] = "C") -> Tensor:
+        """This tensor if it is contiguous in `order`, and otherwise a copy that is."""
+        axes = arguments.memory_order(order, self)
+        return record.view_or_copy(
+            self,
+            lambda layout: layout.permuted(axes).is_contiguous(),
+            lambda: self,
+            lambda: self.transpose(axes).copy().transpose(inverse(axes)),
         )
 
-    def squeeze(self, axis: Axes = None) -> Tensor:
+    def reshape(self, *shape: int | Sequence[int], **options: Any) -> Tensor:
+        """`ty.reshape` of this tensor. The sizes may be given one by one."""
+        given: Any = shape[0] if len(shape) == 1 else shape
+        return manipulation.reshape(self, *([] if "shape" in options else [given]), **options)
+
+    def transpose(self, *axes: Any, **options: Any) -> Tensor:
+        """`ty.transpose` of this tensor. The axes may be given one by one."""
+        # Two bare axes are PyTorch's swap. Only a matrix's (1, 0) means the same in NumPy.
+        if len(axes) == 2 and not (self.ndim == 2 and arguments.axes(axes, self) == (1, 0)):
+            raise manipulation.refuse_swap(self, *axes)
+        return manipulation.transpose(self, *(axes if len(axes) < 2 else [axes]), **options)
+
+    def flatten(self, *axes: Any, **options: Any) -> Tensor:
+        """`ty.flatten` of this tensor."""
+        return manipulation.flatten(self, *axes, **options)
+
+    def diagonal(self, *given: Any, **options: Any) -> Tensor:
+        """`ty.diagonal` of this tensor."""
+        return manipulation.diagonal(self, *given, **options)
+
+    def squeeze(self, axis: Axes = None, **options: Any) -> Tensor:
         """`ty.squeeze` of this tensor."""
-        return manipulation.squeeze(self, axis)
+        return manipulation.squeeze(self, axis, **options)
 
     def sum(self, axis: Axes = None, **options: Any) -> Tensor:
         """`ty.sum` of this tensor."""
@@ -181,11 +252,11 @@ class Tensor:
         """`ty.all` of this tensor."""
         return reductions.all(self, axis, **options)
 
-    def argmax(self, axis: int | None = None, **options: Any) -> Tensor:
+    def argmax(self, axis: Axis | None = None, **options: Any) -> Tensor:
         """`ty.argmax` of this tensor."""
         return reductions.argmax(self, axis, **options)
 
-    def argmin(self, axis: int | None = None, **options: Any) -> Tensor:
+    def argmin(self, axis: Axis | None = None, **options: Any) -> Tensor:
         """`ty.argmin` of this tensor."""
         return reductions.argmin(self, axis, **options)
 
@@ -229,6 +300,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(reading.to_number(self, "float()"))
 
+    def __complex__(self) -> complex:
+        return complex(reading.to_number(self, "complex()"))
+
     def __index__(self) -> int:
         if self._shape or not self.dtype.is_integer:
             raise DTypeError(f"only a 0-d integer tensor is an index, not {record.describe(self)}")
@@ -249,12 +323,41 @@ class Tensor:
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        whole = Tensor, (self.numpy(), self.dtype, self.device, self.name)
+        state = (None, {"name": self.name, "axis_names": self._names})
         if self.storage_dtype is self.dtype:
-            return whole
-        return Tensor.stored_as, (Tensor(*whole[1]), self.storage_dtype)
+            return Tensor, (self.numpy(), self.dtype, self.device), state
+        return _widened, (self.astype(self.storage_dtype), self.dtype), state
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
+
+        def __getattr__(self, name):
+            raise suggestions.missing_method(name, vars(Tensor), declaration.REGISTRY)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in _API_VERSIONS:
+            known = ", ".join(_API_VERSIONS)
+            raise ArgumentError(f"there is no array API version {api_version!r}: use {known}")
+        return sys.modules["tarry"]
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return sharing.to_capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return sharing.HOST
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False and (
+            self._storage.memory is not None or self.storage_dtype is not self.dtype
+        ):
+            raise ArgumentError("copy=False, but a snapshot of shared or narrowed memory is a copy")
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -267,7 +370,7 @@ class Tensor:
         return _quickly(primitives.ADD, arithmetic.add, other, self)
 
     def __iadd__(self, other: Operand) -> Tensor:
-        return arithmetic.add(self, other, out=self)
+        return _in_place(arithmetic.add, self, other)
 
     def __sub__(self, other: Operand) -> Tensor:
         return _quickly(primitives.SUBTRACT, arithmetic.subtract, self, other)
@@ -276,7 +379,7 @@ class Tensor:
         return _quickly(primitives.SUBTRACT, arithmetic.subtract, other, self)
 
     def __isub__(self, other: Operand) -> Tensor:
-        return arithmetic.subtract(self, other, out=self)
+        return _in_place(arithmetic.subtract, self, other)
 
     def __mul__(self, other: Operand) -> Tensor:
         return _quickly(primitives.MULTIPLY, arithmetic.multiply, self, other)
@@ -285,7 +388,7 @@ class Tensor:
         return _quickly(primitives.MULTIPLY, arithmetic.multiply, other, self)
 
     def __imul__(self, other: Operand) -> Tensor:
-        return arithmetic.multiply(self, other, out=self)
+        return _in_place(arithmetic.multiply, self, other)
 
     def __truediv__(self, other: Operand) -> Tensor:
         return _quickly(primitives.DIVIDE, arithmetic.divide, self, other)
@@ -294,7 +397,7 @@ class Tensor:
         return _quickly(primitives.DIVIDE, arithmetic.divide, other, self)
 
     def __itruediv__(self, other: Operand) -> Tensor:
-        return arithmetic.divide(self, other, out=self)
+        return _in_place(arithmetic.divide, self, other)
 
     def __floordiv__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.floor_divide, self, other)
@@ -303,7 +406,7 @@ class Tensor:
         return _operator(arithmetic.floor_divide, other, self)
 
     def __ifloordiv__(self, other: Operand) -> Tensor:
-        return arithmetic.floor_divide(self, other, out=self)
+        return _in_place(arithmetic.floor_divide, self, other)
 
     def __mod__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.remainder, self, other)
@@ -312,7 +415,7 @@ class Tensor:
         return _operator(arithmetic.remainder, other, self)
 
     def __imod__(self, other: Operand) -> Tensor:
-        return arithmetic.remainder(self, other, out=self)
+        return _in_place(arithmetic.remainder, self, other)
 
     def __pow__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.pow, self, other)
@@ -321,7 +424,7 @@ class Tensor:
         return _operator(arithmetic.pow, other, self)
 
     def __ipow__(self, other: Operand) -> Tensor:
-        return arithmetic.pow(self, other, out=self)
+        return _in_place(arithmetic.pow, self, other)
 
     def __matmul__(self, other: Operand) -> Tensor:
         return _operator(linear_algebra.matmul, self, other)
@@ -330,7 +433,7 @@ class Tensor:
         return _operator(linear_algebra.matmul, other, self)
 
     def __imatmul__(self, other: Operand) -> Tensor:
-        return linear_algebra.matmul(self, cast(Tensor, other), out=self)
+        return _in_place(linear_algebra.matmul, self, other)
 
     def __and__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_and, self, other)
@@ -339,7 +442,7 @@ class Tensor:
         return _operator(logic.bitwise_and, other, self)
 
     def __iand__(self, other: Operand) -> Tensor:
-        return logic.bitwise_and(self, other, out=self)
+        return _in_place(logic.bitwise_and, self, other)
 
     def __or__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_or, self, other)
@@ -348,7 +451,7 @@ class Tensor:
         return _operator(logic.bitwise_or, other, self)
 
     def __ior__(self, other: Operand) -> Tensor:
-        return logic.bitwise_or(self, other, out=self)
+        return _in_place(logic.bitwise_or, self, other)
 
     def __xor__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_xor, self, other)
@@ -357,7 +460,7 @@ class Tensor:
         return _operator(logic.bitwise_xor, other, self)
 
     def __ixor__(self, other: Operand) -> Tensor:
-        return logic.bitwise_xor(self, other, out=self)
+        return _in_place(logic.bitwise_xor, self, other)
 
     def __lshift__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_left_shift, self, other)
@@ -366,7 +469,7 @@ class Tensor:
         return _operator(logic.bitwise_left_shift, other, self)
 
     def __ilshift__(self, other: Operand) -> Tensor:
-        return logic.bitwise_left_shift(self, other, out=self)
+        return _in_place(logic.bitwise_left_shift, self, other)
 
     def __rshift__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_right_shift, self, other)
@@ -375,7 +478,7 @@ class Tensor:
         return _operator(logic.bitwise_right_shift, other, self)
 
     def __irshift__(self, other: Operand) -> Tensor:
-        return logic.bitwise_right_shift(self, other, out=self)
+        return _in_place(logic.bitwise_right_shift, self, other)
 
     def __lt__(self, other: Operand) -> Tensor:
         return _operator(logic.less, self, other)
@@ -417,6 +520,17 @@ def _operator(operation: Callable[..., Tensor], left: Any, right: Any) -> Tensor
     return cast(Tensor, NotImplemented)
 
 
+def _in_place(operation: Callable[..., Tensor], x: Tensor, other: Any) -> Tensor:
+    if 0 in x._shape:  # As `out=`, it would be resized.
+        return mapping.deliver(operation(x, other), x, resizes=False)
+    return operation(x, other, out=x)
+
+
+def _widened(x: Tensor, dtype: DType) -> Tensor:
+    """How a narrowly stored tensor is unpickled."""
+    return x.astype(dtype).stored_as(x.dtype)
+
+
 def _quickly(
     primitive: primitives.Primitive, operation: Callable[..., Tensor], left: Any, right: Any
 ) -> Tensor:
@@ -426,16 +540,20 @@ def _quickly(
 
 # The operations build tensors, so they can be imported only now that the class exists.
 from tarry.frontend import (  # noqa: E402
+    arguments,
     arithmetic,
     creation,
     datatypes,
+    declaration,
     exchange,
     indexing,
     linear_algebra,
     logic,
     manipulation,
     mapping,
+    naming,
     reading,
     record,
     reductions,
+    sharing,
 )

@@ -5,12 +5,14 @@ A view is a short chain of steps. Reading replays it on the storage's node, and 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tarry.core import guards, sizes
 from tarry.core.sizes import Shape, Size
-from tarry.ir import build
+from tarry.ir import build, primitives
+from tarry.ir.combiners import Combiner
 from tarry.ir.node import Node
 
 
@@ -33,7 +35,37 @@ class Reshape(NamedTuple):
     shape: Shape
 
 
-View: TypeAlias = tuple[Window | Reshape, ...]
+class Diagonal(NamedTuple):
+    """Two axes of one size give way to a last axis, which moves along both."""
+
+    shape: Shape
+    axes: tuple[int, int]
+
+
+class Slide(NamedTuple):
+    """Overlapping windows: a new last axis also moves along `axis`."""
+
+    shape: Shape
+    axis: int
+
+
+class Strided(NamedTuple):
+    """Another library's layout, with gaps or overlaps, on a flat base. The strides are positive."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    overlaps: bool
+
+
+Step: TypeAlias = Window | Reshape | Diagonal | Slide | Strided
+View: TypeAlias = tuple[Step, ...]
+
+
+def fit(node: Node, shape: Shape) -> Node:
+    """`node` under another spelling of its shape, which a guard makes equal."""
+    if node.shape == shape:
+        return node
+    return build.slice_(node, (0,) * len(shape), (1,) * len(shape), shape)
 
 
 def rearranging(base: Shape, axes: Sequence[int | None]) -> Window:
@@ -50,6 +82,11 @@ def broadcasting(base: Shape, shape: Shape) -> Window:
     ]
     repeats = any(axis is None and size != 1 for axis, size in zip(axes, shape))
     return Window(shape, tuple(axes), (1,) * len(shape), (0,) * len(base), repeats)
+
+
+def sealed(base: Shape) -> Window:
+    """All of `base`, refusing writes as a broadcast does."""
+    return rearranging(base, range(len(base)))._replace(is_broadcast=True)
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -70,9 +107,9 @@ def _composed(inner: Window, outer: Window) -> Window:
     return Window(outer.shape, axes, tuple(steps), tuple(starts), is_broadcast)
 
 
-def extended(base: Shape, view: View, step: Window | Reshape) -> View:
+def extended(base: Shape, view: View, step: Step) -> View:
     """`view` of `base`, and then `step`, in as few steps as it takes."""
-    if view and type(last := view[-1]) is type(step):
+    if view and type(last := view[-1]) is type(step) and isinstance(step, (Window, Reshape)):
         view = view[:-1]
         if isinstance(last, Window) and isinstance(step, Window):
             step = _composed(last, step)
@@ -102,40 +139,141 @@ def _cut(window: Window) -> tuple[Shape, tuple[int, ...], tuple[int, ...]]:
     return tuple(extents), tuple(steps), tuple(order)
 
 
+def _read_window(node: Node, window: Window) -> Node:
+    extents, steps, order = _cut(window)
+    node = build.transpose(build.slice_(node, window.starts, steps, extents), order)
+    distinct = tuple([1 if axis is None else size for axis, size in zip(window.axes, window.shape)])
+    added = len(distinct) - len(extents)
+    if distinct == window.shape or distinct != (1,) * added + node.shape:
+        node = build.reshape(node, distinct)
+    return build.broadcast(node, window.shape)
+
+
+def _read_strided(node: Node, step: Strided) -> Node:
+    # Each axis picks evenly spaced windows that are just long enough for the axes inside it.
+    for axis, (size, stride) in enumerate(zip(step.shape, step.strides)):
+        inner = zip(step.shape[axis + 1 :], step.strides[axis + 1 :])
+        span = 1 + sizes.total((extent - 1) * jump for extent, jump in inner)
+        node = build.slide(node, axis, span)
+        steps = (*[1] * axis, stride, 1)
+        node = build.slice_(node, (0,) * len(steps), steps, (*step.shape[:axis], size, span))
+    return build.reshape(node, step.shape)
+
+
 def read(node: Node, view: View) -> Node:
     for step in view:
-        if isinstance(step, Reshape):
+        if isinstance(step, Window):
+            node = _read_window(node, step)
+        elif isinstance(step, Reshape):
             node = build.reshape(node, step.shape)
-            continue
-        extents, steps, order = _cut(step)
-        node = build.transpose(build.slice_(node, step.starts, steps, extents), order)
-        distinct = tuple([1 if axis is None else size for axis, size in zip(step.axes, step.shape)])
-        added = len(distinct) - len(extents)
-        if distinct == step.shape or distinct != (1,) * added + node.shape:
-            node = build.reshape(node, distinct)
-        node = build.broadcast(node, step.shape)
+        elif isinstance(step, Diagonal):
+            node = build.gather(node, [build.iota(step.shape[-1:], 0)] * 2, step.axes)
+            node = fit(build.transpose(node, (*range(1, len(step.shape)), 0)), step.shape)
+        elif isinstance(step, Slide):
+            node = fit(build.slide(node, step.axis, step.shape[-1]), step.shape)
+        else:
+            node = _read_strided(node, step)
     return node
+
+
+def _affine(start: Size, step: int, positions: Node) -> Node:
+    if step != 1:
+        factor = build.size(step, positions.shape)
+        positions = build.elementwise(primitives.MULTIPLY, positions, factor)
+    if start == 0:
+        return positions
+    return build.elementwise(primitives.ADD, positions, build.size(start, positions.shape))
+
+
+def _write_step(base: Node, step: Step, value: Node) -> Node:
+    if isinstance(step, Window):
+        extents, steps, order = _cut(step)
+        value = build.reshape(value, tuple([extents[axis] for axis in order]))
+        return build.update_slice(base, build.transpose(value, inverse(order)), step.starts, steps)
+    if isinstance(step, Reshape):
+        return build.reshape(value, base.shape)
+    if isinstance(step, Diagonal):
+        last, length = len(step.shape) - 1, step.shape[-1:]
+        rest = [size for axis, size in enumerate(base.shape) if axis not in step.axes]
+        value = fit(build.transpose(value, (last, *range(last))), (*length, *rest))
+        return build.scatter(base, value, [build.iota(length, 0)] * 2, step.axes)
+    assert isinstance(step, Strided)
+    moves = [_affine(0, jump, build.iota(step.shape, k)) for k, jump in enumerate(step.strides)]
+    positions = functools.reduce(functools.partial(build.elementwise, primitives.ADD), moves)
+    return build.scatter(base, value, [positions], (0,))
+
+
+def _lost_an_axis(view: View) -> bool:
+    """Whether an axis that the base lacks is cut down to nothing, which no slice of it can say."""
+    return any(
+        axis is None and guards.equal(size, 0)
+        for step in view
+        if isinstance(step, Window)
+        for axis, size in zip(step.axes, step.shape)
+    )
 
 
 def write(node: Node, view: View, value: Node) -> Node:
     """`node`, with `value` where `view` looks. The view must not repeat elements."""
-    for step in view:
-        # An axis that the base lacks can be cut down to nothing, which no slice of the base says.
-        if isinstance(step, Window) and any(
-            axis is None and guards.equal(size, 0) for axis, size in zip(step.axes, step.shape)
-        ):
-            return node
+    if not view:
+        return value
+    if _lost_an_axis(view):
+        return node
     bases = [node]
     for step in view[:-1]:
         bases.append(read(bases[-1], (step,)))
     for step, base in zip(reversed(view), reversed(bases)):
-        if isinstance(step, Reshape):
-            value = build.reshape(value, base.shape)
-            continue
-        extents, steps, order = _cut(step)
-        value = build.reshape(value, tuple([extents[axis] for axis in order]))
-        value = build.update_slice(base, build.transpose(value, inverse(order)), step.starts, steps)
+        value = _write_step(base, step, value)
     return value
+
+
+def scatter(
+    node: Node,
+    view: View,
+    values: Node,
+    positions: Sequence[Node],
+    axes: tuple[int, ...],
+    combiner: Combiner | None,
+) -> Node:
+    """`node`, after `build.scatter` into what `view` sees of it.
+
+    A last window becomes part of the positions, so that the cost is that of the values alone.
+    """
+    window = view[-1] if view else None
+    if (
+        not isinstance(window, Window)
+        or any(window.axes[axis] is None for axis in axes)
+        or _lost_an_axis(view)
+    ):
+        return write(node, view, build.scatter(read(node, view), values, positions, axes, combiner))
+    base, chosen = read(node, view[:-1]), positions[0].shape
+    # The window's other axes, by the axis of the base that each moves along.
+    rest = {along: k for k, along in enumerate(window.axes) if k not in axes and along is not None}
+    whole = [
+        along
+        for along, k in sorted(rest.items())
+        if (window.starts[along], window.steps[k], window.shape[k]) == (0, 1, base.shape[along])
+    ]
+    partial = [along for along in rest if along not in whole]
+    shape = (*chosen, *(window.shape[rest[along]] for along in partial))
+    padded = (*chosen, *[1] * len(partial))
+    moves = {
+        window.axes[k]: (window.steps[k], build.broadcast(build.reshape(each, padded), shape))
+        for k, each in zip(axes, positions)
+    }
+    for place, along in enumerate(partial, len(chosen)):
+        moves[along] = window.steps[rest[along]], build.iota(shape, place)
+    indexed = tuple([along for along in range(len(base.shape)) if along not in whole])
+    indices = [
+        _affine(window.starts[along], *moves[along])
+        if along in moves
+        else build.size(window.starts[along], shape)
+        for along in indexed
+    ]
+    values = build.reshape(values, (*chosen, *(window.shape[k] for k in rest.values())))
+    order = [len(chosen) + list(rest).index(along) for along in partial + whole]
+    values = build.transpose(values, (*range(len(chosen)), *order))
+    return write(node, view[:-1], build.scatter(base, values, indices, indexed, combiner))
 
 
 def is_reshape(base: Shape, view: View) -> bool:
@@ -143,7 +281,8 @@ def is_reshape(base: Shape, view: View) -> bool:
     if len(view) != 1 or isinstance(step := view[0], Reshape):
         return len(view) <= 1
     return (
-        sizes.product(step.shape) == sizes.product(base) != 0
+        isinstance(step, Window)
+        and sizes.product(step.shape) == sizes.product(base) != 0
         and not step.is_broadcast
         and set(step.steps) <= {1}
         and not is_permuted(view)
@@ -152,6 +291,13 @@ def is_reshape(base: Shape, view: View) -> bool:
 
 def is_broadcast(view: View) -> bool:
     return any(isinstance(step, Window) and step.is_broadcast for step in view)
+
+
+def overlaps(view: View) -> bool:
+    """Whether it is, or was cut from, windows that share elements."""
+    return any(
+        isinstance(step, Slide) or (isinstance(step, Strided) and step.overlaps) for step in view
+    )
 
 
 def is_static(view: View) -> bool:
@@ -170,122 +316,19 @@ def with_sizes(view: View, change: Callable[[Size], Size]) -> View:
                 shape=tuple(map(change, step.shape)), starts=tuple(map(change, step.starts))
             )
             if isinstance(step, Window)
-            else Reshape(tuple(map(change, step.shape)))
+            else step._replace(shape=tuple(map(change, step.shape)))
             for step in view
         ]
     )
 
 
-class Layout(NamedTuple):
-    """Where a view's elements would be if its storage were in memory, counted in elements."""
-
-    shape: Shape
-    strides: Shape
-    offset: Size
-
-    @staticmethod
-    def of(base: Shape, view: View) -> Layout:
-        layout = Layout(base, sizes.row_major_strides(base), 0)
-        for step in view:
-            if isinstance(step, Reshape):
-                reshaped = layout.reshaped(step.shape)
-                assert reshaped is not None
-                layout = reshaped
-                continue
-            offset = layout.offset
-            for start, stride in zip(step.starts, layout.strides):
-                offset += start * stride
-            strides = [
-                0 if axis is None else layout.strides[axis] * jump
-                for axis, jump in zip(step.axes, step.steps)
-            ]
-            layout = Layout(step.shape, tuple(strides), offset)
-        return layout
-
-    def _runs(self) -> list[tuple[Size, Size]]:
-        """The lengths and strides of the longest evenly spaced runs, innermost first."""
-        runs: list[tuple[Size, Size]] = []
-        for size, stride in zip(reversed(self.shape), reversed(self.strides)):
-            if runs and stride == runs[-1][0] * runs[-1][1]:
-                runs[-1] = (runs[-1][0] * size, runs[-1][1])
-            elif size == 1 or (runs and guards.equal(size, 1)):
-                continue
-            elif runs and guards.equal(runs[-1][0], 1):
-                runs[-1] = (size, stride)
-            elif runs and guards.equal(stride, runs[-1][0] * runs[-1][1]):
-                runs[-1] = (runs[-1][0] * size, runs[-1][1])
-            else:
-                runs.append((size, stride))
-        return runs
-
-    def _is_empty(self) -> bool:
-        return any(guards.equal(size, 0) for size in self.shape)
-
-    def is_contiguous(self) -> bool:
-        runs = self._runs()
-        if len(runs) > 1:
-            return self._is_empty()
-        return not runs or guards.equal(runs[0][1], 1) or guards.at_most(runs[0][0], 1)
-
-    def reshaped(self, shape: Shape) -> Layout | None:
-        """The same elements in another shape, or None if no strides give that."""
-        runs = self._runs()
-        if len(runs) <= 1 or self._is_empty():
-            unit = runs[0][1] if len(runs) == 1 else 1
-            strides = [stride * unit for stride in sizes.row_major_strides(shape)]
-            return Layout(shape, tuple(strides), self.offset)
-        # Each run has to be shared out exactly among neighbouring new axes.
-        strides, waiting = [], list(shape)
-        for length, stride in runs:
-            covered: Size = 1
-            while covered == 1 or not guards.equal(covered, length):
-                if not waiting:
-                    return None
-                strides.append(stride * covered)
-                covered = covered * waiting.pop()
-        return Layout(shape, (0,) * len(waiting) + tuple(reversed(strides)), self.offset)
-
-
-def axis_ranks(base: Shape, view: View) -> list[int | None]:
-    """For each axis a number that grows towards the inside of memory; None if it does not move."""
-    shape = view[-1].shape if view else base
-    axes: Sequence[int | None]
-    if not view or (len(view) == 1 and isinstance(view[0], Reshape)):
-        axes = range(len(shape))
-    elif isinstance(last := view[-1], Window) and (len(view) == 1 or not is_permuted(view[:-1])):
-        axes = last.axes
-    else:
-        layout = Layout.of(tuple(map(sizes.hint, base)), with_sizes(view, sizes.hint))
-        axes = [-abs(sizes.hint(stride)) or None for stride in layout.strides]
-    return [None if size == 1 else axis for axis, size in zip(axes, shape)]
-
-
 def is_permuted(view: View) -> bool:
+    """Whether its axes may lie in memory in another order than their own."""
     for step in view:
         if isinstance(step, Window):
             axes = [axis for axis in step.axes if axis is not None]
             if axes != sorted(axes):
                 return True
+        elif isinstance(step, Diagonal):
+            return True
     return False
-
-
-def memory_order(operands: Sequence[Sequence[int | None]], rank: int) -> tuple[int, ...]:
-    """Axes from outermost to innermost, given each operand's `axis_ranks`.
-
-    As in NumPy, one axis moves inside another only if every operand that has a view agrees.
-    """
-    order: list[int] = []
-    for axis in reversed(range(rank)):
-        place = 0
-        for position, other in enumerate(order):
-            votes = [
-                mine > theirs
-                for ranks in operands
-                if (mine := ranks[axis]) is not None and (theirs := ranks[other]) is not None
-            ]
-            if not all(votes):
-                break
-            if votes:
-                place = position + 1
-        order.insert(place, axis)
-    return tuple(order)
