@@ -103,11 +103,12 @@ def test_zeros_infinities_and_branch_cuts_are_as_in_c(name, dtype):
             assert (np.signbit(ours) == np.signbit(theirs))[is_signed].all()
 
 
-def test_expm1_at_zeros_and_infinities():
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_expm1_at_zeros_and_infinities(device):
     z = joined([-0.0, np.inf, -np.inf, -np.inf, np.nan], [0, 0, 1, np.inf, 0], np.complex128)
-    found = ty.expm1(ty.asarray(z)).numpy()
+    found = ty.expm1(ty.asarray(z, device=device)).numpy()
     np.testing.assert_array_equal(found.real, [0, np.inf, -1, -1, np.nan])
-    assert not found.imag.any() and not np.signbit(found.real[0])
+    assert not found.imag.any() and not np.signbit([found.real[0], *found.imag]).any()
 
 
 @each_dtype

@@ -103,11 +103,8 @@ def test_a_write_to_complex_memory_is_in_place():
 
 
 def test_complex_with_a_symbolic_length():
-    size = ty.Dim("size", max=20)
-    function = ty.compile(
-        lambda z: ty.cumulative_prod(z * 1j) + ty.sum(z), args=[ty.InputInfo((size,), ty.complex64)]
-    )
-    for length in (0, 1, 3, 20):
+    function = ty.compile(lambda z: ty.cumulative_prod(z * 1j) + ty.sum(z))
+    for length in (5, 6, 0, 1, 3, 20):
         z = complex_numbers(length)
         np.testing.assert_allclose(function(z).numpy(), np.cumprod(z * 1j) + z.sum(), rtol=1e-4)
 
@@ -175,9 +172,8 @@ def test_unpacking_fuses_into_its_reader():
 
 
 def test_int4_with_a_symbolic_length():
-    declared = ty.InputInfo((ty.Dim("rows"), 3), ty.int4)
-    function = ty.compile(lambda x: x[:, ::-1] + 1, args=[declared])
-    for rows in (0, 1, 2, 5, 1001):
+    function = ty.compile(lambda x: x[:, ::-1] + 1)
+    for rows in (3, 4, 0, 1, 2, 5, 1001):
         values = nibbles(rows, 3)
         expected = wrapped(values[:, ::-1] + 1).tolist()
         assert function(packed(values)).tolist() == expected

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.core.dtypes import DType
+from tarry.core.dtypes import DType, int4
 from tarry.core.pool import Block, Pool, pool
 
 
@@ -47,7 +47,12 @@ class Buffer:
 
     @staticmethod
     def borrow(array: NDArray[Any]) -> Buffer:
-        """The memory of a C-contiguous, aligned array, which kernels will only ever read."""
+        """The memory of a C-contiguous, aligned array, which kernels will only ever read.
+
+        NumPy gives an int4 a whole byte, so an array of those is copied and packed.
+        """
+        if array.dtype.kind == "V" and array.dtype == int4.numpy:
+            return Buffer.copy_of(array, int4)
         assert array.flags.c_contiguous and array.flags.aligned
         return Buffer(array.ctypes.data, array.nbytes, array)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from tarry.core.sizes import Size
 
 
-class Kind(Enum):
-    BOOL = "bool"
-    SIGNED = "signed integer"
-    UNSIGNED = "unsigned integer"
-    FLOAT = "real floating"
-    COMPLEX = "complex floating"
+class Kind(StrEnum):
+    """NumPy's letters, since libraries test `dtype.kind` on whatever array they are given."""
+
+    BOOL = "b"
+    SIGNED = "i"
+    UNSIGNED = "u"
+    FLOAT = "f"
+    COMPLEX = "c"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

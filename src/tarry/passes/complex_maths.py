@@ -115,14 +115,13 @@ def _direction(z: Pair) -> Pair:
 
 
 def _exp(z: Pair) -> Pair:
-    x = z.real
+    x, y = z
     # In two factors, since a small sine or cosine can bring a huge exponential back in range.
     first = (x > _STEEP).choose(x * 0.5, x).apply(EXP)
     second = (x > _STEEP).choose(first, 1)
     cosine, sine = _direction(z)
-    imag = (z.imag.equals(0) | x.equals(-math.inf)).choose(
-        x.like(0).with_sign_of(sine), first * sine * second
-    )
+    zero = x.like(0).with_sign_of(y.is_finite().choose(sine, y))
+    imag = (y.equals(0) | x.equals(-math.inf)).choose(zero, first * sine * second)
     return Pair(first * cosine * second, imag)
 
 

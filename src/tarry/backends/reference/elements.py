@@ -121,6 +121,14 @@ def _complex(real: Array, imag: Array) -> Array:
     return np.stack([real, imag], axis=-1).view(np.promote_types(real.dtype, np.complex64))[..., 0]
 
 
+def _expm1(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.asarray(np.expm1(x))
+    # NumPy's complex formula has no care for overflow, infinities or the sign of zero.
+    whole = np.exp(x)
+    return _complex(np.where(abs(x.real) < 1, np.expm1(x).real + 0, whole.real - 1), whole.imag)
+
+
 def _log1p(x: Array) -> Array:
     if x.dtype.kind != "c":
         return np.asarray(np.log1p(x))
@@ -184,7 +192,7 @@ _EXACT: dict[Primitive, Callable[..., Any]] = {
 
 _APPROXIMATED: dict[Primitive, Callable[..., Any]] = {
     primitives.EXP: np.exp,
-    primitives.EXPM1: np.expm1,
+    primitives.EXPM1: _expm1,
     primitives.LOG: np.log,
     primitives.LOG1P: _log1p,
     primitives.LOG2: np.log2,
