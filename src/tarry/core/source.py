@@ -9,7 +9,11 @@ import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+import numpy as np
+
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# `np.mean(x)` reaches Tarry through NumPy's own Python code, which is not the user's either.
+_NOT_THE_USERS = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep)
 
 
 class Source(NamedTuple):
@@ -68,7 +72,7 @@ def here(depth: int = 1) -> Source | None:
     frame: FrameType | None = sys._getframe(depth)
     while frame is not None:
         code = frame.f_code
-        if not code.co_filename.startswith(PACKAGE_FOLDER):
+        if not code.co_filename.startswith(_NOT_THE_USERS):
             return tuple.__new__(Source, (code, frame.f_lasti))
         frame = frame.f_back
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from tarry.core import dtypes
@@ -41,13 +41,17 @@ REGISTRY: dict[str, Operation] = {}
 """By public name, such as "add" and "linalg.solve"."""
 
 
-def _admit(name: str, declared: Operation, given: dict[str, Any]) -> list[Any]:
+def _admit(
+    name: str, declared: Operation, given: dict[str, Any], others: Sequence[Any]
+) -> list[Any]:
     """The tensor arguments as the operation takes them, if their dtypes are allowed."""
     if declared.promotes:
         operands = importing.as_operands(list(given.values()))
         found = [importing.promoted(operands)] * len(operands)
     else:
-        device = record.device_of(list(given.values()))
+        # Host data joins the tensors, among the later arguments if there is none among these.
+        tensors = [x for x in given.values() if isinstance(x, Tensor)]
+        device = record.device_of(list(given.values()) if tensors else others)
         operands = [importing.as_tensor(value, device) for value in given.values()]
         found = [x.dtype for x in operands]
     for parameter, dtype in zip(given, found):
@@ -98,7 +102,8 @@ def operation(
             given = dict(zip(allowed, args)) | named
             if len(given) < len(allowed):
                 return function(*args, **named, **kwargs)  # Python says what is missing.
-            return run(*_admit(name, declared, given), *args[len(allowed) :], **kwargs)
+            others = args[len(allowed) :]
+            return run(*_admit(name, declared, given, others), *others, **kwargs)
 
         package = function.__module__.split(".")[1]
         key = name if package == "frontend" else f"{package}.{name}"

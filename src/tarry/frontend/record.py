@@ -44,6 +44,11 @@ parts: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 def convert(node: Node, dtype: DType) -> Node:
     """A cast. Widening a narrow float is exact, so narrowing it again gives back what it was."""
+    if node.dtype.is_complex and not (dtype.is_complex or dtype is bool_):
+        raise DTypeError(
+            f"converting {node.dtype} to {dtype} would drop the imaginary part: take ty.real or "
+            "ty.abs first"
+        )
     if dtype.is_narrow_float and node.primitive is CONVERT and node.dtype in (float32, float64):
         for operand in node.operands:
             if operand.dtype is dtype:

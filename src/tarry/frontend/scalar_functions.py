@@ -123,7 +123,7 @@ def _mapped(function: Callable[..., Any], given: Sequence[Any]) -> Any:
     formula = Formula(on_elements, [x.dtype for x in tensors], device)
     nodes = [broadcasting.read_in(x, shape, order) for x in tensors]
     nodes = formula.apply(nodes, broadcasting.reordered(shape, order))
-    with storage.together(len(nodes) > 1):
+    with storage.together():
         results = [broadcasting.restored(record.result(node, device), order) for node in nodes]
     for each in results:
         each._names = names
@@ -134,8 +134,8 @@ def elementwise(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A function of single elements, made into one of tensors that runs as one kernel.
 
     `fn` is called once for each call, on 0-d stand-ins, so it chooses with `ty.where` and not with
-    `if`. The tensors broadcast, and numbers and keywords reach it as they are. One result stays
-    lazy. A tuple of them is computed at the call, which keeps them in one kernel.
+    `if`. The tensors broadcast, and numbers and keywords reach it as they are. Reading one of
+    a tuple of results computes them all.
 
     >>> @ty.elementwise
     ... def polar(x, y):
@@ -278,7 +278,7 @@ def reduce(
         for start, dtype in zip(starts, dtypes)
     ]
     finals = formula.apply([*starts, *values], has_any.shape)
-    with storage.together(len(tensors) > 1):
+    with storage.together():
         results = [
             rows.result(Term(_select(has_any, final, start)).astype(x.dtype), keepdims, None)
             for final, start, x in zip(finals, starts, tensors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tarry.core import dtypes, guards
 from tarry.core.buffer import Buffer
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError, ExchangeError, TraceError
+from tarry.core.source import here
 from tarry.frontend import arguments, importing, reading, record, storage, views
 from tarry.frontend.arguments import DeviceLike
 from tarry.frontend.declaration import operation
@@ -230,6 +232,15 @@ def _exported(cell: Storage) -> NDArray[Any]:
 def _reason_to_copy(x: Tensor) -> str | None:
     if x.storage_dtype is not x.dtype:
         return f"it is stored as {x.storage_dtype}"
+    # DLPack gives a consumer no way to say which strides it takes, so these two are known by their
+    # files. JAX refuses gaps, and a negative stride makes PyTorch abort the process.
+    caller, layout = here(), record.layout_of(x)
+    folders = PurePath(caller.file).parts[-3:-1] if caller else ()
+    is_backwards = any(stride < 0 for stride in storage.static(layout.strides))
+    if folders == ("torch", "utils") and is_backwards:
+        return "PyTorch takes no negative strides"
+    if folders == ("jax", "_src") and not layout.is_dense():
+        return "JAX takes only dense layouts"
     return None
 
 

@@ -17,6 +17,7 @@ from tarry.core.device import Device
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, Origin, TraceError
 from tarry.core.guards import Guards
+from tarry.core.options import current
 from tarry.core.sizes import Expression, Shape
 from tarry.frontend.views import fit as fit
 from tarry.ir import build
@@ -254,10 +255,15 @@ def paused() -> Iterator[None]:
         _pending.is_paused = before
 
 
+_companions: weakref.WeakKeyDictionary[Storage, list[weakref.ref[Storage]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
 @contextmanager
-def together(is_wanted: bool = True) -> Iterator[None]:
-    """Compute the results made in this block at its end, so that they share a kernel."""
-    if not is_wanted or _pending.is_paused:
+def together() -> Iterator[None]:
+    """Whenever one of the results made in this block is computed, compute them all at once."""
+    if _pending.is_paused:
         yield
         return
     with paused():
@@ -266,9 +272,16 @@ def together(is_wanted: bool = True) -> Iterator[None]:
             yield
         finally:
             _pending.made = None
-    settle(made)
+    if len(made) > 1:
+        _companions.update(dict.fromkeys(made, list(map(weakref.ref, made))))
     for storage in made:
-        changed(storage, eager=False)
+        changed(storage, current().eager)
+
+
+def _with_companions(storages: Iterable[Storage]) -> Iterator[Storage]:
+    for storage in storages:
+        yield storage
+        yield from filter(None, [reference() for reference in _companions.pop(storage, ())])
 
 
 def is_paused() -> bool:
@@ -358,7 +371,7 @@ def settle(storages: Iterable[Storage]) -> None:
     """Give each storage its value. None may depend on a compiled function's inputs."""
     _pending.imported_bytes = 0
     with graph_lock():
-        _settle(storages)
+        _settle(_with_companions(storages) if _companions else storages)
 
 
 def _settle(storages: Iterable[Storage]) -> None:

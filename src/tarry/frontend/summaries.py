@@ -50,7 +50,7 @@ def _moments(dtype: DType) -> Combiner:
 def var_mean(
     x: Tensor, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`var` and `mean`, computed together at the call, from one read of the data.
+    """`var` and `mean`, computed together from one read of the data.
 
     >>> [each.item() for each in ty.var_mean(ty.asarray([1.0, 5.0]))]
     [4.0, 3.0]
@@ -68,7 +68,9 @@ def var_mean(
         origin = build.slice_(values.node, (0,) * rank, (1,) * rank, first)
         shifted = values - Term(build.broadcast(origin, rows.shape))
         operands = [each.node for each in (values.like(1), shifted, values.like(0), values)]
-        _, _, squares, total = map(Term, build.reduce(operands, rows.axes, _moments(values.dtype)))
+        folded = build.reduce(operands, rows.axes, _moments(values.dtype))
+        _, drift, squares, total = map(Term, folded)
+        squares = squares + (drift - drift)  # NaN if a row holds an infinity, as in `var`.
     variance = reductions.per_freedom(rows, squares, correction)
     mean = total / rows.length(total).astype(total.dtype)
     return _pair(rows, variance.astype(dtype), mean.astype(dtype), keepdims)
@@ -85,7 +87,7 @@ def _with_index(
 def max_with_index(
     x: Tensor, /, axis: Axis | None = None, *, keepdims: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`max` and `argmax`, computed together at the call, from one read of the data.
+    """`max` and `argmax`, computed together from one read of the data.
 
     >>> [each.item() for each in ty.max_with_index(ty.asarray([3, 7, 7]))]
     [7, 1]
@@ -97,7 +99,7 @@ def max_with_index(
 def min_with_index(
     x: Tensor, /, axis: Axis | None = None, *, keepdims: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`min` and `argmin`, computed together at the call, from one read of the data.
+    """`min` and `argmin`, computed together from one read of the data.
 
     >>> [each.item() for each in ty.min_with_index(ty.asarray([3, 1, 1]))]
     [1, 1]

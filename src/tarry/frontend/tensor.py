@@ -303,6 +303,9 @@ class Tensor:
     def __complex__(self) -> complex:
         return complex(reading.to_number(self, "complex()"))
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(reading.to_number(self, "round()"), digits)
+
     def __index__(self) -> int:
         if self._shape or not self.dtype.is_integer:
             raise DTypeError(f"only a 0-d integer tensor is an index, not {record.describe(self)}")
@@ -416,6 +419,12 @@ class Tensor:
 
     def __imod__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.remainder, self, other)
+
+    def __divmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __pow__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.pow, self, other)
