@@ -7,7 +7,6 @@ large. Blocks are cut by size alone, so the result does not depend on the number
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -23,6 +22,8 @@ from tarry.schedule.loops import distance, magnitude, plan_loops
 BLOCK_ELEMENTS = 1 << 14
 # Rows in a block of columns. Each is a stream for the hardware prefetcher to follow.
 FEWEST_ROWS = 16
+# Terms in a block of a matrix product.
+PRODUCT_DEPTH = 1024
 
 
 class _Cut(NamedTuple):
@@ -48,7 +49,7 @@ def cut_reductions(launch: Launch) -> list[Launch]:
 @lru_cache(maxsize=1024)
 def _cut_one(kernel: Kernel, free_slot: int, first_partial: int) -> _Cut | None:
     for fold in kernel.find(Fold):
-        if kernel.ordered or fold.is_matrix_product or not fold.variables <= set(kernel.loops):
+        if kernel.ordered or not fold.variables <= set(kernel.loops):
             continue
         body = in_order(fold.operands)
         stages = [term for term in body if isinstance(term, Stage)]
@@ -69,6 +70,10 @@ def _block_length(fold: Fold, loads: list[Load], nested: int, may_grow: bool) ->
     points, rows = trips(fold.loops), trips(fold.variables)
     bound = sizes.bounds(sizes.product(loop.extent for loop in fold.loops))[1]
     is_open_ended = may_grow and bound > estimates.LONGEST_FOLD
+    if fold.is_matrix_product:
+        # A small result has too few tiles to share out, however deep the product is.
+        is_deep = points >= 4 * PRODUCT_DEPTH and rows <= estimates.SERIAL_WORK
+        return PRODUCT_DEPTH if is_deep else None
     # The width of the widest array that the fold walks down while an outer loop walks along it.
     width = max(
         (
@@ -104,6 +109,7 @@ def _cut(kernel: Kernel, fold: Fold, loads: list[Load], length: int, free_slot: 
     outer = [each for each in kernel.loops if each in fold.variables]
     largest = sorted(loads, key=lambda load: -trips(load.variables))[:1]
     before = [each for each in outer if distance(largest, each) >= distance(largest, loop)]
+    before = [] if fold.is_matrix_product else before
     loops = (*before, *blocks, *(each for each in outer if each not in before))
     index = flatten_loops(loops)
 
@@ -118,7 +124,7 @@ def _cut(kernel: Kernel, fold: Fold, loads: list[Load], length: int, free_slot: 
     partials = tuple(Load(dtype, (), index, (), slot) for slot, dtype in slots.items())
 
     def refold(original: Term, term: Term) -> Term:
-        return replace(fold, operands=partials, loops=blocks) if original is fold else term
+        return Fold(fold.dtype, partials, blocks, fold.combiner) if original is fold else term
 
     count = sizes.product(each.extent for each in loops)
     return _Cut(partial, kernel.with_terms(refold), count, fold)

@@ -19,8 +19,8 @@ from tarry.schedule.kernel import Loops
 
 # Rough instructions in one kernel. It bounds compile time, and how deep terms nest.
 LARGEST_KERNEL = 512
-# Elements in a table: with the row that it came from, it should stay in a core's L2 cache.
-LARGEST_TABLE = 1 << 15
+# Elements in a table: with the row that it came from, it should stay in a core's share of L3.
+LARGEST_TABLE = 1 << 18
 
 
 class Element(NamedTuple):

@@ -61,6 +61,11 @@ def typical(size: Size) -> int:
     return int(min(max(size.evaluate(values), SMALLEST_TYPICAL), size.bounds[1]))
 
 
+def longest(loop: Variable) -> Size:
+    """A loop's extent for estimates outside the kernel, where the last block's is not known."""
+    return typical(loop.extent) if variables_of(loop.extent) else loop.extent
+
+
 def typical_volume(extents: Iterable[Size]) -> int:
     volume = 1
     for extent in extents:

@@ -56,3 +56,19 @@ def test_infinities_and_nans_stay_in_their_own_rows_and_columns():
     expected = (a[:, :, None] * b).sum(axis=1)
     assert np.array_equal(np.isnan(product), np.isnan(expected))
     assert np.array_equal(np.isinf(product), np.isinf(expected))
+
+
+@pytest.mark.parametrize("rows", [5, 8, 17, 40])
+def test_few_rows_times_transposed_weights(rows):
+    def layer(xp, x, w, b):
+        return xp.abs(x @ w.T + b)
+
+    checked(layer, *whole_numbers((rows, 600), (301, 600), (301,), dtype=np.float32), rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(5001, 7), (5001, 101), (4200, 256), (5, 300, 77)])
+def test_deep_and_symmetric_products(shape, dtype):
+    x, y = whole_numbers(shape, shape, dtype=dtype)
+    checked(lambda xp, x: (x - 1).mT @ (x - 1) + xp.arange(shape[-1]), x, rtol=0)
+    checked(lambda xp, x, y: x.mT @ y, x, y, rtol=0)

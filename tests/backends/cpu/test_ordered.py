@@ -46,8 +46,8 @@ def test_scan_along_each_axis(shape):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.uint64])
-def test_argsort_is_stable(dtype):
-    for shape in [(1,), (2,), (7, 40), (3, 41), (20_000,)]:
+def test_argsort_is_stable(each_target, dtype):
+    for shape in [(1,), (2,), (7, 16), (7, 17), (7, 32), (7, 33), (3, 500), (65_536,), (65_537,)]:
         for limit in (5, np.iinfo(dtype).max):
             keys = rng.integers(0, limit, shape, dtype)
             expected = np.argsort(keys, kind="stable")

@@ -61,22 +61,29 @@ def emit_product(
         _pack_right(emitter, depths, columns, right, tile)
         with code.loop(rows.start, rows.stop, tile.strip_rows) as top, emitter.scope():
             strip = rows._replace(start=top, stop=(top + tile.strip_rows).min(rows.stop))
-            # With no later block to wait for, every strip uses the same few lines for its sums.
-            addressing.bind(_SUMS_ROW, (total_depth > block_depth).choose(rows.start, top))
+            # With nothing to come back for, every strip uses the same few lines for its sums.
+            first_row = (total_depth > block_depth).choose(rows.start, top)
+            addressing.bind(_SUMS_ROW, rows.start if product.is_symmetric else first_row)
             addressing.bind(_ROW, top)
+            skipped = top - top % tile.columns if product.is_symmetric else code.integer(0)
             corner: Corner = {row: _ROW, column: _COLUMN, depth: _DEPTH}
+            sums = emitter.arrays[_SUMS] + addressing.index((_ROW - _SUMS_ROW) * tile.stride)
             code.call(
                 multiply,
                 *_left_strip(emitter, product, left, strip, depths, corner),
-                emitter.arrays[_RIGHT].address,
-                (
-                    emitter.arrays[_SUMS] + addressing.index((_ROW - _SUMS_ROW) * tile.stride)
-                ).address,
-                *(each.stop - each.start for each in (strip, columns, depths)),
+                (emitter.arrays[_RIGHT] + skipped * (depths.stop - first)).address,
+                (sums + skipped).address,
+                strip.stop - top,
+                columns.stop - columns.start - skipped,
+                depths.stop - first,
                 first,
                 *_destination(emitter, kernel.stores[0], product, corner),
             )
             with code.when(depths.stop.equals(total_depth)):
+                if product.is_symmetric:
+                    above = Load(tile.dtype, (), column * tile.stride + row, (), _SUMS)
+                    below = Store(_SUMS, row * tile.stride + column, above)
+                    _copy(emitter, strip, columns._replace(stop=skipped), [below], tile.lanes)
                 _finish(emitter, kernel, strip, columns, tile)
 
 
@@ -115,9 +122,13 @@ def _destination(
 def _finish(emitter: Emitter, kernel: Kernel, rows: Range, columns: Range, tile: Tile) -> None:
     index = (rows.loop - _SUMS_ROW) * tile.stride + (columns.loop - _COLUMN)
     sums = Load(tile.dtype, (), index, (), _SUMS)
-    epilogue = kernel.with_terms(lambda _, term: sums if isinstance(term, Result) else term)
     if sizes.coefficient_of(kernel.stores[0].index, rows.loop) == 1:
+        # Turn the sums around first, so that the epilogue is generated once and not for a square.
+        index = (columns.loop - _COLUMN) * tile.strip_rows + (rows.loop - _ROW)
         rows, columns = columns, rows
+        _copy(emitter, rows, columns, [Store(_LEFT, index, sums)], tile.lanes)
+        sums = Load(tile.dtype, (), index, (), _LEFT)
+    epilogue = kernel.with_terms(lambda _, term: sums if isinstance(term, Result) else term)
     _copy(emitter, rows, columns, list(epilogue.stores), tile.lanes)
 
 

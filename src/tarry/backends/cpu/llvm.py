@@ -343,6 +343,8 @@ class Function(Builder):
         return self.value(text, x.dtype, lanes)
 
     def ramp(self, lanes: int) -> Value:
+        if lanes == 1:
+            return self.integer(0)
         return Value(self, f"<{', '.join(f'i64 {k}' for k in range(lanes))}>", int64, lanes)
 
     def lane(self, x: Value, lane: Operand) -> Value:

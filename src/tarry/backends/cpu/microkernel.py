@@ -35,25 +35,30 @@ def generate(tile: Tile, target: Target) -> Module:
     results = _Rows(code.pointer(wanted[0], tile.dtype), wanted[1])
     right = code.pointer(right_at, tile.dtype)
 
+    # Whole panels, then any last columns that one vector holds.
+    wide = columns + (tile.columns - tile.lanes - 1)
+    wide -= wide % tile.columns
+
+    def multiply(shape: Tile, row: Value, column: Value) -> None:
+        for each in range(shape.rows):
+            results.at(row + each, column).first.prefetch()
+        # Each panel in turn prefetches one of the next tile's rows.
+        following = left.at(row + shape.rows + column / tile.columns % shape.rows).first
+        panel = _Rows(right + column * depth, tile.columns)
+        unroll = 4 if shape == tile else 1
+        _multiply_tile(
+            code, shape, left.at(row), panel, sums.at(row, column), depth, done, unroll, following
+        )
+
     start = code.integer(0)
     for height in (tile.rows, 4, 2, 1):
         stop = rows - (rows - start) % height
         # The tile's rows stay in the L1 cache while every panel of the block streams past.
-        with code.loop(start, stop, height) as row, code.loop(0, columns, tile.columns) as column:
-            for each in range(height):
-                results.at(row + each, column).first.prefetch()
-            _multiply_tile(
-                code,
-                tile._replace(rows=height),
-                left.at(row),
-                right + column * depth,
-                sums.at(row, column),
-                depth,
-                done,
-                unroll=4 if height == tile.rows else 1,
-                # Each panel in turn prefetches one of the next tile's rows.
-                following=left.at(row + height + column / tile.columns % height).first,
-            )
+        with code.loop(start, stop, height) as row:
+            with code.loop(0, wide, tile.columns) as column:
+                multiply(tile._replace(rows=height), row, column)
+            with code.when(wide < columns):
+                multiply(tile._replace(rows=height, vectors=1), row, wide)
         start = stop
     code.finish(rows)
     return module
@@ -63,7 +68,7 @@ def _multiply_tile(
     code: Function,
     tile: Tile,
     left: _Rows,
-    panel: Pointer,
+    panel: _Rows,
     sums: _Rows,
     depth: Value,
     done: Value,
@@ -80,12 +85,10 @@ def _multiply_tile(
     for step in dict.fromkeys((unroll, 1)):
         stop = depth & -step
         with code.loop(start, stop, step, totals) as first:
-            if step > 1:
+            if step > 1 or tile.vectors == 1:
                 (following + first).prefetch()
             for k in (first + each for each in range(step)):
-                columns = [
-                    (panel + (k * tile.columns + part * lanes)).load(lanes) for part in parts
-                ]
+                columns = [panel.at(k, part * lanes).first.load(lanes) for part in parts]
                 for row in rows:
                     factor = code.splat((lines[row] + k).load(), lanes)
                     for cell, column in enumerate(columns, row * tile.vectors):

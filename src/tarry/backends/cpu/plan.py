@@ -126,6 +126,8 @@ def _blocks(nest: Nest) -> dict[Variable, Size]:
 
 
 def _abstracted(product: Product, abstract: Abstraction) -> Product:
-    axes, tile, stride, depth = product
-    stride = None if stride is None else abstract.new(stride)
-    return Product(abstract.loops(axes), tile, stride, abstract.new(depth))
+    return product._replace(
+        axes=abstract.loops(product.axes),
+        left_stride=None if product.left_stride is None else abstract.new(product.left_stride),
+        block_depth=abstract.new(product.block_depth),
+    )

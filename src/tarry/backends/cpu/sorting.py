@@ -1,15 +1,22 @@
-"""A stable sort of unsigned keys: by insertion when they are few, and by radix otherwise."""
+"""A stable sort of unsigned keys: by insertion, by a network or by radix, as they grow many."""
 
 from __future__ import annotations
 
+import math
+
+from tarry.backends.cpu import network
 from tarry.backends.cpu.llvm import Function, Pointer
 from tarry.codegen.builder import Value
-from tarry.core.dtypes import int64
+from tarry.core.dtypes import bool_, float64, int64
 
 # Room for two copies of the keys and two of their positions.
 BYTES_EACH = 32
-# Up to here, comparing neighbours costs less than clearing the counts of every digit.
-MOST_INSERTIONS = 40
+MOST_INSERTIONS = 16
+# The network compares more often than radix sort moves, and wins only while its data is in cache.
+POSITION_BITS = 16
+# Below the sign and the exponent's top two bits, any pattern is a finite float64, and they order
+# as integers do. With one of those two set, none is a slow denormal either.
+PACKED_BITS = 61
 DIGITS = 256
 
 
@@ -23,18 +30,65 @@ def rank(code: Function, keys: Pointer, count: Value) -> None:
 def _rank(code: Function, keys: Pointer, count: Value) -> None:
     counts = code.local_array(DIGITS * keys.dtype.itemsize, int64)
     result, spare_keys, order, spare_order = (keys.of(int64) + count * part for part in range(4))
-    with code.loop(0, count) as position:
-        (order + position).store(position)
+    is_done = [code.constant(0, bool_)]
+    with code.when((count > MOST_INSERTIONS) & (count <= 1 << POSITION_BITS), is_done):
+        is_done[0] = _network_sort(code, keys, count, order, spare_keys)
 
-    sorted_order = [order.address]
-    with code.when(count <= MOST_INSERTIONS):
-        _insertion_sort(code, keys, order, count)
-    with code.when(count > MOST_INSERTIONS, sorted_order):
-        sorted_order[0] = _radix_sort(code, [keys, order, spare_keys, spare_order], count, counts)
+    sorted_order = [spare_keys.address]
+    with code.when(~is_done[0], sorted_order):
+        with code.loop(0, count) as position:
+            (order + position).store(position)
+        sorted_order[0] = order.address
+        with code.when(count <= MOST_INSERTIONS):
+            _insertion_sort(code, keys, order, count)
+        with code.when(count > MOST_INSERTIONS, sorted_order):
+            arrays = [keys, order, spare_keys, spare_order]
+            sorted_order[0] = _radix_sort(code, arrays, count, counts)
 
     with code.loop(0, count) as position:
         (result + position).store((code.pointer(sorted_order[0], int64) + position).load())
     code.finish(count)
+
+
+def _network_sort(
+    code: Function, keys: Pointer, count: Value, room: Pointer, order: Pointer
+) -> Value:
+    """Sort each key's leading bits packed above its position, which makes the order stable.
+
+    Returns whether those bits were enough, as they always are for keys of up to 32 bits.
+    """
+    lanes = code.module.target.vector_bits // 64
+    dropped = max(0, keys.dtype.bits - (PACKED_BITS - POSITION_BITS))
+    vectors = [code.integer(1)]
+    with code.repeat(vectors) as again:
+        vectors[0] *= 2
+        again.append(vectors[0] * lanes < count)
+
+    def pack(position: Value, width: int) -> None:
+        leading = ((keys + position).load(width) >> dropped).to(int64) << POSITION_BITS
+        (room + position).store(leading | (position + code.ramp(width) | 1 << PACKED_BITS))
+
+    whole = count & -lanes
+    with code.loop(0, whole, lanes) as position:
+        pack(position, lanes)
+    with code.loop(whole, count) as position:
+        pack(position, 1)
+    with code.loop(count, vectors[0] * lanes) as position:
+        (room + position).of(float64).store(math.inf)
+    network.sort_vectors(code, room.of(float64), vectors[0], lanes)
+
+    with code.loop(0, lanes) as lane:
+        first = lane * vectors[0]
+        with code.loop(0, (count - first).min(vectors[0])) as k:
+            (order + (first + k)).store(
+                (room + (k * lanes + lane)).load() & (1 << POSITION_BITS) - 1
+            )
+    is_sorted = [code.constant(1, bool_)]
+    if dropped:
+        with code.loop(1, count, 1, is_sorted) as position:
+            before, after = ((keys + (order + (position - k)).load()).load() for k in (1, 0))
+            is_sorted[0] &= before <= after
+    return is_sorted[0]
 
 
 def _insertion_sort(code: Function, keys: Pointer, order: Pointer, count: Value) -> None:

@@ -10,8 +10,8 @@ from tarry.backends.cpu.vectorise import Layout, layout_of
 from tarry.core import sizes
 from tarry.core.dtypes import DType
 from tarry.core.sizes import Size, Symbol, Variable
-from tarry.schedule.indexing import symbols_that_vary, typical
-from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Term
+from tarry.schedule.indexing import longest, symbols_that_vary, trips, typical
+from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Store, Term
 from tarry.schedule.memory import aligned
 
 THREADS = Symbol("threads", 1, hint=2)
@@ -22,6 +22,9 @@ RIGHT_BLOCK_BYTES = 1 << 18
 BLOCK_SIDE = 512
 # The most rows in a task: enough that packing the block is a small part of it.
 BLOCK_ROWS = 1024
+# Rows for which the result is computed transposed, when that saves packing a factor.
+FEW_ROWS = 64
+FEWEST_BATCHES = 4
 # Products below which a second thread costs more than it saves.
 SERIAL_PRODUCTS = 1 << 18
 
@@ -72,6 +75,8 @@ class Product(NamedTuple):
     left_stride: Size | None = None
     """The distance between the left factor's rows, if it can be read where it lies."""
     block_depth: Size = 0
+    is_symmetric: bool = False
+    """Whether the sums below the diagonal are copied from those above it."""
 
     def parts(self, kernel: Kernel) -> tuple[Fold, Term, Term]:
         """The fold, the factor that depends on the row, and the one that depends on the column."""
@@ -96,27 +101,57 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
         return is_contiguous and typical(loop.extent) >= 8, typical(loop.extent)
 
     row, column = sorted((max(side, key=merit) for side in sides), key=merit)
-    (depth,) = folds[0].loops
-    product = Product((row, column, depth), Tile.for_target(folds[0].dtype, target))
-    _, left, _ = product.parts(kernel)
-    is_plain = isinstance(left, Load) and not left.lookups and left.stride(depth) == 1
-    stride = left.stride(row) if isinstance(left, Load) and is_plain else None
-    if stride is not None and symbols_that_vary(stride):
-        stride = None
+    (depth,), tile = folds[0].loops, Tile.for_target(folds[0].dtype, target)
+    _, left, right = Product((row, column, depth), tile).parts(kernel)
+    # With few rows, packing a large right factor costs more than turning the result around.
+    is_flat = typical(row.extent) <= min(
+        FEW_ROWS, typical(depth.extent) // 2, typical(column.extent) // 2
+    )
+    if is_flat and _row_stride(right, column, depth) is not None:
+        row, column, left, right = column, row, right, left
+
+    stride = _row_stride(left, row, depth)
     # A factor that has to be packed is packed again for each block of columns: widen those.
-    deepest = BLOCK_SIDE // (2 if stride is None or product.tile.dtype.itemsize > 4 else 1)
-    block_depth, _ = _even_block(depth, deepest, product.tile.lanes)
-    return product._replace(left_stride=stride, block_depth=block_depth)
+    deepest = BLOCK_SIDE // (2 if stride is None or tile.dtype.itemsize > 4 else 1)
+    is_symmetric = _is_symmetric(kernel, left, right, row, column, tile)
+    if is_symmetric:
+        fitting = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // typical(column.extent)
+        deepest = min(deepest, fitting - fitting % tile.lanes)
+    block_depth, _ = _even_block(longest(depth), deepest, tile.lanes)
+    return Product((row, column, depth), tile, stride, block_depth, is_symmetric)
+
+
+def _row_stride(factor: Term, row: Variable, depth: Variable) -> Size | None:
+    """The distance between a factor's rows, if it is plain memory that is contiguous in depth."""
+    if not isinstance(factor, Load) or factor.lookups or factor.stride(depth) != 1:
+        return None
+    stride = factor.stride(row)
+    return None if stride is None or symbols_that_vary(stride) else stride
+
+
+def _is_symmetric(
+    kernel: Kernel, left: Term, right: Term, row: Variable, column: Variable, tile: Tile
+) -> bool:
+    """Whether it is a matrix times its own transpose, in enough batches to give each one task."""
+    side = row.extent
+    if (
+        side != column.extent
+        or not isinstance(side, int)
+        or not 2 * tile.strip_rows <= side <= BLOCK_SIDE
+    ):
+        return False
+    mirrored = Kernel((), (Store(0, 0, left),)).with_loops((), (), {row: column})
+    return mirrored.stores[0].value is right and trips(kernel.loops) >= FEWEST_BATCHES * side * side
 
 
 def _at_least_one(size: Size) -> Size:
     return sizes.maximum(size, 1)
 
 
-def _even_block(loop: Variable, largest: Size, step: int, multiple: Size = 1) -> tuple[Size, Size]:
+def _even_block(extent: Size, largest: Size, step: int, multiple: Size = 1) -> tuple[Size, Size]:
     """The length of equal blocks, in whole steps, and their count, which `multiple` divides."""
-    count = _at_least_one(sizes.ceil_divide(loop.extent, largest * multiple)) * multiple
-    return _at_least_one(sizes.ceil_divide(loop.extent, count * step)) * step, count
+    count = _at_least_one(sizes.ceil_divide(extent, largest * multiple)) * multiple
+    return _at_least_one(sizes.ceil_divide(extent, count * step)) * step, count
 
 
 def arrange(
@@ -129,7 +164,7 @@ def arrange(
     """
     (row, column, depth), tile = product.axes, product.tile
     batch = [loop for loop in kernel.loops if loop not in product.axes]
-    products = sizes.product(loop.extent for loop in (*kernel.loops, depth))
+    products = sizes.product(map(longest, (*kernel.loops, depth)))
 
     threads = sizes.minimum(THREADS, _at_least_one(products // SERIAL_PRODUCTS))
     batches = _at_least_one(sizes.product(loop.extent for loop in batch))
@@ -137,13 +172,20 @@ def arrange(
         RIGHT_BLOCK_BYTES // tile.dtype.itemsize // product.block_depth // tile.columns
     )
     widest = sizes.minimum(fitting * tile.columns, tile.block_columns)
-    # Cut the longer side finer until every thread has a task.
-    sides = [(row, BLOCK_ROWS, tile.strip_rows), (column, widest, tile.columns)]
-    shorter, longer = sorted(sides, key=lambda side: typical(side[0].extent))
-    blocks: dict[Variable, Size] = dict.fromkeys((*batch, column, row), 1)
-    blocks[shorter[0]], count = _even_block(*shorter)
-    wanted = _at_least_one(sizes.ceil_divide(threads, batches * count))
-    blocks[longer[0]], _ = _even_block(*longer, wanted)
+    blocks: dict[Variable, Size] = dict.fromkeys(batch, 1) | {
+        column: column.extent,
+        row: row.extent,
+    }
+    if not product.is_symmetric:
+        limits: dict[Variable, tuple[Size, int]] = {
+            row: (BLOCK_ROWS, tile.strip_rows),
+            column: (widest, tile.columns),
+        }
+        shorter, longer = sorted(limits, key=lambda loop: typical(loop.extent))
+        blocks[shorter], count = _even_block(shorter.extent, *limits[shorter])
+        # Cut the longer side finer until every thread has a task.
+        wanted = _at_least_one(sizes.ceil_divide(threads, batches * count))
+        blocks[longer], _ = _even_block(longer.extent, *limits[longer], wanted)
 
     layouts = dict.fromkeys(batch, Layout())
     layouts[row] = Layout(is_exact=False)

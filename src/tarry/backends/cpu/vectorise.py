@@ -11,7 +11,7 @@ from tarry.core import sizes
 from tarry.core.dtypes import bool_
 from tarry.core.sizes import Operation, Size, Variable
 from tarry.schedule.estimates import SHORT_AXIS
-from tarry.schedule.indexing import trips, typical, variables_of
+from tarry.schedule.indexing import longest, trips, typical, variables_of
 from tarry.schedule.kernel import (
     Apply,
     Fold,
@@ -20,6 +20,7 @@ from tarry.schedule.kernel import (
     Load,
     Position,
     Ranking,
+    Scan,
     Stage,
     Table,
     Term,
@@ -158,6 +159,10 @@ class Nest:
         self.cost, vectors = self._best_below(None)
         for loop in vectors:
             self._lay_out(loop)
+        if not vectors and kernel.find(Scan) and self._innermost is not None:
+            # Each step of a scan waits for the last, so several rows go side by side.
+            rows = self._copies(self._innermost, CHAINS // 2)
+            self.layouts[self._innermost] = layout_of(self._innermost, 1, rows)
 
     def _hang(self, parent: Variable | None, loops: list[Variable]) -> Variable | None:
         for loop in loops:
@@ -305,8 +310,7 @@ class Nest:
         vector = self._vector_around(loop)
         work: Size = self._own_cost(loop, vector)
         for child in self._children[loop]:
-            extent = typical(child.extent) if variables_of(child.extent) else child.extent
-            work += sizes.ceil_divide(extent, self.layouts[child].lanes) * self.work(child)
+            work += sizes.ceil_divide(longest(child), self.layouts[child].lanes) * self.work(child)
         for term in self._terms[loop]:
             if isinstance(term, Ranking):
                 work += SORTING_COST * sizes.product(each.extent for each in term.loops)
