@@ -117,6 +117,17 @@ def test_rounding_never_reaches_the_open_end(dtype):
     assert Generator(0).uniform(size=COUNT, dtype=dtype).max().item() < 1
 
 
+def test_a_range_too_wide_for_its_dtype():
+    draws = Generator(0).uniform(-3e38, 3e38, size=100).numpy()
+    np.testing.assert_allclose(draws / 3e38, Generator(0).uniform(-1, 1, 100).numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("logits", [[0.0, ty.nan], [0.0, ty.inf], [-ty.inf, -ty.inf]])
+def test_logits_that_give_no_distribution(logits):
+    with pytest.raises(ValueError, match=r"(?s)cannot draw from logits.*test_random\.py"):
+        Generator(0).categorical(ty.asarray(logits)).item()
+
+
 def test_parameters_broadcast():
     draws = Generator(0).normal(ty.asarray([0.0, 100.0]), 0.01, size=(3, 2))
     assert ty.round(draws).tolist() == [[0, 100]] * 3
@@ -197,6 +208,8 @@ def test_a_copy_goes_its_own_way():
         (lambda g: g.seed(1.5), "is an integer"),
         (lambda g: g.set_state(ty.zeros(2)), r"uint64\[2\]"),
         (lambda g: g.uniform((2, 3)), "size="),
+        (lambda g: g.uniform(shape=2), "no parameter shape="),
+        (lambda g: ty.random.randn(2), r"use ty\.random\.normal"),
         (lambda g: g.uniform(dtype=ty.int8), "real floats"),
         (lambda g: g.normal(0, -1), "cannot be negative"),
         (lambda g: g.normal(ty.zeros(3), size=2), "do not broadcast"),

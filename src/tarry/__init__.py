@@ -198,7 +198,9 @@ from tarry.frontend.sharing import from_dlpack, shares_memory
 from tarry.frontend.sorting import argsort, searchsorted, sort, topk
 from tarry.frontend.summaries import max_with_index, min_with_index, var_mean
 from tarry.frontend.tensor import Tensor
-from tarry.transforms.compiled import compile
+from tarry.transforms.declared import Dim, InputInfo
+from tarry.transforms.executable import Executable, compile
+from tarry.transforms.tree_file import load, save
 
 if _typing.TYPE_CHECKING:
     from tarry import fft, linalg, random
@@ -224,9 +226,12 @@ __all__ = [
     "DTypeError",
     "Device",
     "DeviceError",
+    "Dim",
     "EvaluationError",
+    "Executable",
     "FileError",
     "IndexingError",
+    "InputInfo",
     "ModelError",
     "ShapeError",
     "TarryError",
@@ -334,6 +339,7 @@ __all__ = [
     "less_equal",
     "linalg",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -387,6 +393,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "save",
     "searchsorted",
     "shares_memory",
     "sigmoid",

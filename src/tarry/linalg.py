@@ -12,12 +12,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import tarry as ty
 from tarry.core import guards, sizes
 from tarry.core.dtypes import ALL, NUMBERS, DType
-from tarry.core.errors import ArgumentError, ShapeError
+from tarry.core.errors import ArgumentError, AttributeLookupError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Shape
 from tarry.frontend import arguments, broadcasting, importing, naming, record
@@ -441,3 +441,10 @@ def matrix_norm(
     else:
         norm = _greatest(candidates, -1, keepdims=False) if ord > 0 else ty.min(candidates, axis=-1)
     return (norm[..., None, None] if keepdims else norm).astype(_inexact(x).real, copy=False)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        advice = ": use ty.linalg.vector_norm or ty.linalg.matrix_norm" if name == "norm" else ""
+        raise AttributeLookupError(f"module 'tarry.linalg' has no attribute {name!r}{advice}")

@@ -19,7 +19,7 @@ import contextvars
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,17 +27,24 @@ import tarry as ty
 from tarry.core import guards, sizes
 from tarry.core.device import Device
 from tarry.core.dtypes import FLOATS, DType, float32, float64, int64, uint64
-from tarry.core.errors import ArgumentError, DTypeError, RangeError, ShapeError
+from tarry.core.errors import (
+    ArgumentError,
+    AttributeLookupError,
+    DTypeError,
+    RangeError,
+    ShapeError,
+)
 from tarry.core.options import current
 from tarry.core.sizes import Shape
-from tarry.frontend import arguments, broadcasting, importing, mapping, record
+from tarry.core.source import here
+from tarry.frontend import arguments, broadcasting, importing, lines, mapping, record
 from tarry.frontend.arguments import DeviceLike, Operand, ShapeLike
+from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
 from tarry.frontend.storage import active_recording, element_of, resolve, static
 from tarry.frontend.tensor import Tensor
 from tarry.frontend.threefry import Words, joined, threefry, words_of
 from tarry.ir import build
-from tarry.ir.node import Node
 from tarry.ir.primitives import COS, LOG, LOG1P, MINIMUM, SHIFT_RIGHT, SQRT
 from tarry.runtime.evaluate import graph_lock
 
@@ -54,6 +61,18 @@ __all__ = [
 ]
 
 _PERIOD = 1 << 64
+_NO_CHANCES = "cannot draw from logits that have a NaN or +inf, or that are all -inf"
+_ADVICE = {
+    "choice": "index with ty.random.integers or ty.random.categorical",
+    "default_rng": "use ty.random.Generator(seed)",
+    "multinomial": "use ty.random.categorical, which takes logits",
+    "rand": "use ty.random.uniform(size=shape)",
+    "randint": "use ty.random.integers",
+    "randn": "use ty.random.normal(size=shape)",
+    "random": "use ty.random.uniform(size=shape)",
+    "shuffle": "write x[...] = ty.random.permutation(x)",
+    "standard_normal": "use ty.random.normal(size=shape)",
+}
 
 
 def _fraction(block: Words, dtype: DType) -> Term:
@@ -204,8 +223,10 @@ class Generator:
         with graph_lock():
             record.write(self._state, lambda: broadcasting.stretched(record.read(state), (2,)))
 
+    @operation()
     def uniform(
         self,
+        /,
         low: Operand = 0.0,
         high: Operand = 1.0,
         size: ShapeLike | None = None,
@@ -221,13 +242,17 @@ class Generator:
         """
         (start, end), dtype, place = _parameters([low, high], size, dtype, device)
         (block,) = self._blocks(start.node.shape, 1, place)
-        values = (start + (end - start) * _fraction(block, start.dtype)).astype(dtype)
+        share, span = _fraction(block, start.dtype), end - start
+        blended = start - start * share + end * share
+        values = abs(span).equals(math.inf).choose(blended, start + span * share).astype(dtype)
         # Rounding can reach the open end, which wraps round to the closed one.
         values = values.equals(end.astype(dtype)).choose(start.astype(dtype), values)
         return record.result(values.node, place)
 
+    @operation()
     def normal(
         self,
+        /,
         loc: Operand = 0.0,
         scale: Operand = 1.0,
         size: ShapeLike | None = None,
@@ -252,8 +277,10 @@ class Generator:
         values = mean + deviation * (radius * angle.apply(COS))
         return record.result(values.astype(dtype).node, place)
 
+    @operation()
     def integers(
         self,
+        /,
         low: int,
         high: int | None = None,
         size: ShapeLike | None = None,
@@ -286,6 +313,7 @@ class Generator:
         offsets = span.equals(0).choose(upper, _high_product(upper, span) + carry)
         return record.result((least.astype(uint64) + offsets).astype(dtype).node, place)
 
+    @operation()
     def permutation(
         self, x: int | Tensor, /, axis: int = 0, *, device: DeviceLike = None
     ) -> Tensor:
@@ -300,18 +328,21 @@ class Generator:
             items = ty.asarray(x, device=device)
             along = arguments.axis(axis, items)
             order = self.permutation(items.shape[along], device=items.device)
-            return ty.take(items, order, axis=along)
+            rows = build.gather(record.read(items), [record.read(order)], (along,))
+            return record.result(lines.moved(rows, 0, along), items.device)
         place = arguments.device(device)
         (block,) = self._blocks(arguments.shape([x]), 1, place)
         return record.result(build.argsort(joined(block).node), place)
 
+    @operation()
     def categorical(
         self, logits: Tensor, /, axis: int = -1, size: ShapeLike | None = None
     ) -> Tensor:
         """Positions along `axis`, each with the chance that `softmax` gives it.
 
         `size` is the shape of the result, to which the other axes broadcast. A draw takes one
-        block for each logit, and is the `argmax` of the logits plus Gumbel noise.
+        block for each logit, and is the `argmax` of the logits plus Gumbel noise. Logits with no
+        finite maximum raise when the draw is read.
 
         >>> ty.random.categorical(ty.asarray([-ty.inf, 0.0, -ty.inf]), size=3).tolist()
         [1, 1, 1]
@@ -328,12 +359,15 @@ class Generator:
             raise ShapeError(f"there is nothing to choose along axis {axis}, which is empty")
         shape = (*_shape(size, [rows._shape[:-1]], [logits]), rows._shape[-1])
         # Beside large logits, the noise would be rounded away.
-        centred = record.read(rows - ty.max(rows, axis=-1, keepdims=True))
+        greatest = ty.max(rows, axis=-1, keepdims=True)
+        faults = build.check_index(record.read(~ty.isfinite(greatest), int64), 1, _NO_CHANCES)
+        faults.source = here()
+        centred = record.read(rows - greatest - record.result(faults, rows.device).astype(wide))
         (block,) = self._blocks(shape, 1, logits.device)
         # The shortest wait wins, so that is the end of the distribution to be precise at.
         chance = _positive_fraction(joined(block), wide).apply(MINIMUM, 1 - ty.finfo(wide).eps / 2)
         waits = -(-chance).apply(LOG1P)
-        scores: Node = (Term(broadcasting.stretched(centred, shape)) - waits.apply(LOG)).node
+        scores = (Term(broadcasting.stretched(centred, shape)) - waits.apply(LOG)).node
         return ty.argmax(record.result(scores, logits.device), axis=-1)
 
 
@@ -348,3 +382,9 @@ normal = _shared.normal
 integers = _shared.integers
 permutation = _shared.permutation
 categorical = _shared.categorical
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        advice = f": {_ADVICE[name]}" if name in _ADVICE else ""
+        raise AttributeLookupError(f"module 'tarry.random' has no attribute {name!r}{advice}")

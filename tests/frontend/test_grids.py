@@ -63,3 +63,26 @@ def test_iota_counts_in_integers_and_casts_once(dtype):
 def test_iota_like_follows_its_input():
     made = ty.iota_like(ty.zeros((2, 2), ty.int8, device="cpu"), dim=1)
     assert (str(made.device), made.dtype, made.tolist()) == ("cpu", ty.int8, [[0, 1], [0, 1]])
+
+
+@pytest.mark.parametrize("bounds", [(2**63, 2**63 + 3, 1), (2**64 - 1, 0, -(2**63))])
+def test_arange_reaches_all_of_uint64(bounds):
+    assert ty.arange(*bounds, dtype=ty.uint64).tolist() == list(range(*bounds))
+
+
+def test_results_with_the_same_axes_keep_their_names():
+    x = ty.ones((2, 3), axis_names=("batch", "time"))
+    for made in (
+        ty.zeros_like(x),
+        ty.iota_like(x, axis="time"),
+        ty.tril(x),
+        ty.sort(x, axis="time"),
+        ty.topk(x, 1, axis="batch").indices,
+        ty.cumulative_sum(x, axis="time"),
+        ty.diff(x, axis="time", prepend=0),
+        ty.repeat(x, 2, axis="time"),
+        ty.pad(x, 1),
+        ty.masked_fill(x, x > 0, 2),
+        ty.fft.rfft(x, axis="time"),
+    ):
+        assert made.axis_names == x.axis_names

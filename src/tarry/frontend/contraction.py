@@ -206,7 +206,7 @@ def einsum(subscripts: str, /, *operands: Tensor) -> Tensor:
     """
     if not isinstance(subscripts, str):
         raise DTypeError(f"einsum starts with a string, not {type(subscripts).__name__}")
-    tensors = [importing.as_tensor(each, record.device_of(operands)) for each in operands]
+    tensors = _tensors(*operands) if operands else []
     inputs, output = _parsed(subscripts, tensors)
     if (dtype := importing.promoted(tensors)) not in NUMBERS:
         raise DTypeError(
@@ -227,11 +227,13 @@ def _paired(x1: Tensor, x2: Tensor, first: Sequence[int], second: Sequence[int])
             )
 
 
-def _tensors(x1: Any, x2: Any) -> list[Tensor]:
-    device, dtype = record.device_of([x1, x2]), importing.promoted([x1, x2])
+def _tensors(*given: Any) -> list[Tensor]:
+    """The operands as tensors, a Python number taking the dtype of the others."""
+    operands = importing.as_operands(given)
+    device, dtype = record.device_of(operands), importing.promoted(operands)
     return [
         x if isinstance(x, Tensor) else record.result(record.number(x, (), dtype), device)
-        for x in (x1, x2)
+        for x in operands
     ]
 
 

@@ -6,14 +6,24 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tarry.core.dtypes import ALL, DType, float32, float64, int64
+from tarry.core.dtypes import ALL, DType, float32, float64, int64, uint64
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Shape
-from tarry.frontend import arguments, broadcasting, datatypes, importing, record, symbolic
+from tarry.frontend import (
+    arguments,
+    broadcasting,
+    datatypes,
+    importing,
+    naming,
+    record,
+    sharing,
+    symbolic,
+)
 from tarry.frontend.arguments import DeviceLike, Number, ShapeLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
+from tarry.frontend.naming import AxisNames
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
@@ -30,11 +40,12 @@ def asarray(
     *,
     device: DeviceLike = None,
     copy: bool | None = None,
+    axis_names: AxisNames = None,
 ) -> Tensor:
     """A tensor from a number, nested lists, a NumPy array or a tensor.
 
-    Foreign memory is copied, since a later write to it could not be seen. A tensor that needs no
-    change is returned as it is, unless `copy` is true.
+    Foreign memory is copied, since a later write to it could not be seen; `copy=False` shares it
+    as `from_dlpack` does. A tensor that needs no change is returned as it is, unless `copy` is set.
 
     >>> x = ty.asarray([[1.0, 2.0]])
     >>> x.shape, x.dtype
@@ -45,15 +56,19 @@ def asarray(
         made = datatypes.astype(obj, dtype or obj.dtype, copy=bool(copy), device=device)
         if copy is False and made is not obj:
             raise ArgumentError("copy=False, but a change of dtype or device needs a copy")
-        return made
-    if copy is False:
-        raise ArgumentError("copy=False, but Tarry cannot yet share memory that it does not own")
-    return record.result(importing.node_of(obj, dtype), arguments.device(device))
+    elif copy is False:
+        made = sharing.shared(obj, dtype, device)
+    else:
+        made = record.result(importing.node_of(obj, dtype), arguments.device(device))
+    return naming.named(made, axis_names)
 
 
-def _new(fill: Filler, shape: ShapeLike, dtype: DType | None, device: DeviceLike) -> Tensor:
+def _new(
+    fill: Filler, shape: ShapeLike, dtype: DType | None, device: DeviceLike, names: AxisNames
+) -> Tensor:
     dtype = current().default_float if dtype is None else arguments.dtype(dtype)
-    return record.result(fill(arguments.shape(shape), dtype), arguments.device(device))
+    made = record.result(fill(arguments.shape(shape), dtype), arguments.device(device))
+    return naming.named(made, names)
 
 
 def _like(fill: Filler, x: Tensor, dtype: DType | None, device: DeviceLike) -> Tensor:
@@ -77,38 +92,61 @@ def filled(value: Any) -> Filler:
 
 
 @operation()
-def zeros(shape: ShapeLike, dtype: DType | None = None, *, device: DeviceLike = None) -> Tensor:
+def zeros(
+    shape: ShapeLike,
+    dtype: DType | None = None,
+    *,
+    device: DeviceLike = None,
+    axis_names: AxisNames = None,
+) -> Tensor:
     """A tensor of zeros.
 
     >>> ty.zeros(2).tolist()
     [0.0, 0.0]
     """
-    return _new(_constant(0), shape, dtype, device)
+    return _new(_constant(0), shape, dtype, device, axis_names)
 
 
 @operation()
-def ones(shape: ShapeLike, dtype: DType | None = None, *, device: DeviceLike = None) -> Tensor:
+def ones(
+    shape: ShapeLike,
+    dtype: DType | None = None,
+    *,
+    device: DeviceLike = None,
+    axis_names: AxisNames = None,
+) -> Tensor:
     """A tensor of ones.
 
     >>> ty.ones((1, 2), dtype=ty.int8).tolist()
     [[1, 1]]
     """
-    return _new(_constant(1), shape, dtype, device)
+    return _new(_constant(1), shape, dtype, device, axis_names)
 
 
 @operation()
-def empty(shape: ShapeLike, dtype: DType | None = None, *, device: DeviceLike = None) -> Tensor:
+def empty(
+    shape: ShapeLike,
+    dtype: DType | None = None,
+    *,
+    device: DeviceLike = None,
+    axis_names: AxisNames = None,
+) -> Tensor:
     """A tensor that is to be written before it is read. Until then it holds zeros.
 
     >>> ty.empty((2, 3)).shape
     (2, 3)
     """
-    return _new(_constant(0), shape, dtype, device)
+    return _new(_constant(0), shape, dtype, device, axis_names)
 
 
 @operation()
 def full(
-    shape: ShapeLike, fill_value: Number, dtype: DType | None = None, *, device: DeviceLike = None
+    shape: ShapeLike,
+    fill_value: Number,
+    dtype: DType | None = None,
+    *,
+    device: DeviceLike = None,
+    axis_names: AxisNames = None,
 ) -> Tensor:
     """A tensor with one value everywhere.
 
@@ -118,10 +156,10 @@ def full(
     fill = filled(fill_value)
     if dtype is None:
         dtype = getattr(fill_value, "dtype", importing.dtype_of_number(fill_value))
-    return _new(fill, shape, dtype, device)
+    return _new(fill, shape, dtype, device, axis_names)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def zeros_like(x: Tensor, /, dtype: DType | None = None, *, device: DeviceLike = None) -> Tensor:
     """Zeros with the shape, dtype, device and memory order of `x`.
 
@@ -131,7 +169,7 @@ def zeros_like(x: Tensor, /, dtype: DType | None = None, *, device: DeviceLike =
     return _like(_constant(0), x, dtype, device)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def ones_like(x: Tensor, /, dtype: DType | None = None, *, device: DeviceLike = None) -> Tensor:
     """Ones with the shape, dtype, device and memory order of `x`.
 
@@ -141,7 +179,7 @@ def ones_like(x: Tensor, /, dtype: DType | None = None, *, device: DeviceLike = 
     return _like(_constant(1), x, dtype, device)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def empty_like(x: Tensor, /, dtype: DType | None = None, *, device: DeviceLike = None) -> Tensor:
     """`empty` with the shape, dtype, device and memory order of `x`.
 
@@ -151,7 +189,7 @@ def empty_like(x: Tensor, /, dtype: DType | None = None, *, device: DeviceLike =
     return _like(_constant(0), x, dtype, device)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def full_like(
     x: Tensor, /, fill_value: Number, dtype: DType | None = None, *, device: DeviceLike = None
 ) -> Tensor:
@@ -180,12 +218,14 @@ def arange(
     """
     given = (0, start, step) if stop is None else (start, stop, step)
     first, end, stride = (x.item() if isinstance(x, Tensor) else importing.weak(x) for x in given)
-    if not all(map(importing.is_number, (first, end, stride))):
-        raise DTypeError("the start, stop and step of arange must be numbers")
+    if not all(isinstance(each, (int, float)) for each in (first, end, stride)):
+        raise DTypeError("the start, stop and step of arange must be real numbers")
     if stride == 0:
         raise ArgumentError("the step of arange cannot be zero")
     if all(isinstance(each, int) for each in (first, end, stride)):
         length, counted, default = -((first - end) // stride), int64, int64
+        if dtype is uint64:
+            counted, stride = uint64, stride % (1 << 64) if stride < 0 else stride
     else:
         steps = (end - first) / stride
         if not abs(steps) < math.inf:
@@ -228,16 +268,17 @@ def iota(
     *,
     device: DeviceLike = None,
     dim: int | None = None,
+    axis_names: AxisNames = None,
 ) -> Tensor:
     """Each element's position along `axis`, counted in integers and cast once.
 
     >>> ty.iota((2, 3), axis=1).tolist()
     [[0.0, 1.0, 2.0], [0.0, 1.0, 2.0]]
     """
-    return _new(_counting(chosen_axis(axis, dim)), shape, dtype, device)
+    return _new(_counting(chosen_axis(axis, dim)), shape, dtype, device, axis_names)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def iota_like(
     x: Tensor, /, axis: int = 0, dtype: DType | None = None, *, dim: int | None = None
 ) -> Tensor:
@@ -246,7 +287,9 @@ def iota_like(
     >>> ty.iota_like(ty.asarray([7, 7, 7])).tolist()
     [0, 1, 2]
     """
-    return iota(x.shape, axis, x.dtype if dtype is None else dtype, device=x.device, dim=dim)
+    along = chosen_axis(axis, dim)
+    along = arguments.axis(along, x) if x.ndim else along
+    return iota(x.shape, along, x.dtype if dtype is None else dtype, device=x.device)
 
 
 def _triangle(x: Tensor, k: int, is_lower: bool) -> Tensor:
@@ -263,7 +306,7 @@ def _triangle(x: Tensor, k: int, is_lower: bool) -> Tensor:
     return record.result(is_outside.choose(values.like(0), values).node, x.device)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def tril(x: Tensor, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its `k`th diagonal.
 
@@ -273,7 +316,7 @@ def tril(x: Tensor, /, k: int = 0) -> Tensor:
     return _triangle(x, k, is_lower=True)
 
 
-@operation(x=ALL)
+@operation(x=ALL, names=naming.kept)
 def triu(x: Tensor, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its `k`th diagonal.
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from tarry.core import guards, sizes
 from tarry.core.dtypes import NUMBERS
 from tarry.core.errors import ShapeError
-from tarry.frontend import broadcasting, importing, mapping, record
+from tarry.frontend import broadcasting, importing, mapping, naming, record
 from tarry.frontend.declaration import operation
 from tarry.frontend.storage import fit, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
 
 
-@operation(x1=NUMBERS, x2=NUMBERS, promotes=True)
+@operation(x1=NUMBERS, x2=NUMBERS, promotes=True, names=naming.multiplied)
 def matmul(x1: Tensor, x2: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     """The matrix product, `x1 @ x2`. Leading axes broadcast, and a vector is a row or a column.
 
