@@ -14,8 +14,8 @@ import tarry as ty
 from tarry.models.inputs import Tokens
 from tarry.models.parts import Pretrained
 
-# Tokens of a prompt read at once: enough rows to keep a matmul busy, while the scores of a long
-# prompt take heads x 256 x length floats rather than heads x length x length.
+# Tokens of a prompt read at once: enough rows to keep a matmul busy, while activations stay small
+# and little work is spent on scores that the causal mask hides.
 PROMPT_CHUNK = 256
 
 
