@@ -66,6 +66,21 @@ def test_shared_tensors_under_compile(layout, device):
     assert counter == 22
 
 
+@devices
+def test_one_trace_serves_imports_with_gaps_of_many_sizes(device):
+    @ty.compile
+    def step(x):
+        x[1:] += x[:-1]
+        return x.sum(0)
+
+    for rows, columns in ((2, 3), (3, 4), (4, 2), (5, 5)):
+        base = np.arange(120).reshape(10, 12)
+        expected, key = base.copy(), np.s_[: 2 * rows : 2, columns:0:-1]
+        total = step(ty.from_dlpack(base[key], device=device))
+        assert total.tolist() == step.__wrapped__(expected[key]).tolist()
+        np.testing.assert_array_equal(base, expected)
+
+
 def test_compile_refuses_a_write_to_one_of_two_imports_of_the_same_memory():
     array = np.zeros(3)
     with pytest.raises(ty.TarryError, match="overlap"):

@@ -163,3 +163,11 @@ def test_only_an_empty_out_is_resized():
         ty.exp(x, out=x[:0])
     with pytest.raises(ty.TraceError, match="cannot resize"):
         ty.compile(lambda x, out: ty.exp(x, out=out))(x, empty)
+
+
+def test_pythons_own_functions_and_errors_through_numpy():
+    x = ty.asarray([7.25, -1.0])
+    assert [each.tolist() for each in divmod(x, 2)] == [[3, -1], [1.25, 1]]
+    assert (round(x[0]), round(x[0], 1)) == (7, 7.2)
+    with pytest.raises(ty.ShapeError, match=r"np.sum\(x, axis=3\)"):
+        np.sum(x, axis=3)

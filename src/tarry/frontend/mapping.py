@@ -9,7 +9,7 @@ from tarry.core import promotion
 from tarry.core.dtypes import NATIVE, DType, bool_
 from tarry.core.errors import DTypeError, ShapeError, TraceError
 from tarry.core.options import current
-from tarry.frontend import broadcasting, importing, naming, record
+from tarry.frontend import broadcasting, importing, naming, record, views
 from tarry.frontend.storage import active_recording, resolve, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, primitives
@@ -20,16 +20,18 @@ _QUICK_DTYPES = {
     primitive: frozenset(primitive.dtypes).intersection(NATIVE)
     for primitive in primitives.BY_NAME.values()
 }
+# `here`, `result`, `quick`, and then at least two more: an operator's, or an operation's.
+_QUICK_FRAMES = 5
 
 
 def quick(primitive: Primitive, left: Any, right: Any) -> Tensor | None:
     """The commonest cases, recorded with no further ado; None for all others.
 
-    Those are a whole tensor with a number that fits it, and whole tensors of one dtype of which
-    one has the result's shape.
+    Those are a row-major tensor with a number that fits it, and two of one dtype of which one has
+    the result's shape.
     """
     x, other = (left, right) if type(left) is Tensor else (right, left)
-    if type(x) is not Tensor or x._view or x._names:
+    if type(x) is not Tensor or x._names or (x._view and views.is_permuted(x._view)):
         return None
     storage = x._storage
     node, dtype = storage.node, storage.dtype
@@ -37,19 +39,24 @@ def quick(primitive: Primitive, left: Any, right: Any) -> Tensor | None:
         return None
     if dtype not in _QUICK_DTYPES[primitive]:
         return None
+    if x._view:
+        node = views.read(node, x._view)
     kind, shape = type(other), node.shape
     if kind is Tensor:
         theirs = other._storage
         second = theirs.node
         if (
-            other._view
-            or other._names
+            other._names
             or second.dtype is not dtype
             or theirs.dtype is not dtype
             or theirs.device is not storage.device
             or theirs.recording is not storage.recording
         ):
             return None
+        if other._view:
+            if views.is_permuted(other._view):
+                return None
+            second = views.read(second, other._view)
         if second.shape != shape:
             if broadcasting.plainly_fits(second.shape, shape):
                 second = Node(BROADCAST, (second,), (), shape, dtype)
@@ -66,7 +73,7 @@ def quick(primitive: Primitive, left: Any, right: Any) -> Tensor | None:
         return None
     operands = (node, second) if x is left else (second, node)
     node = Node(primitive, operands, (), shape, bool_ if primitive.is_predicate else dtype)
-    return record.result(node, storage.device)
+    return record.result(node, storage.device, None, _QUICK_FRAMES)
 
 
 def mapped(

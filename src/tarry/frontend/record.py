@@ -88,14 +88,17 @@ def tensor_on(storage: Storage, view: View) -> Tensor:
     return x
 
 
-def result(node: Node, device: Device, dtype: DType | None = None) -> Tensor:
-    """A tensor with storage of its own that holds `node`, and is seen as `dtype`."""
+def result(node: Node, device: Device, dtype: DType | None = None, frames: int = 3) -> Tensor:
+    """A tensor with storage of its own that holds `node`, and is seen as `dtype`.
+
+    The user's line is at least `frames` calls out. Each frame that is looked at costs time.
+    """
     options, recording = current(), active_recording()
     x = _new(Tensor)
     x._storage = storage = Storage(node, dtype or node.dtype, device, recording)
     x._view, x._shape = (), node.shape
     x.name = x._names = None
-    x._source = source = here(3) if options.capture_source else None
+    x._source = source = here(frames) if options.capture_source else None
     if node.source is None:
         node.source = source
     if recording is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -226,8 +227,8 @@ class _Pending(threading.local):
 
     def prune(self) -> list[Storage]:
         """Forget those that are gone or have their value, and return the others."""
-        alive = dict.fromkeys([reference() for reference in self.references])
-        kept = [each for each in alive if each and (is_pending(each) or each.node.payload.error)]
+        alive = dict.fromkeys(filter(None, map(operator.call, self.references)))
+        kept = [each for each in alive if is_pending(each) or each.node.payload.error]
         self.references = list(map(weakref.ref, kept))
         self.limit = 1024 + 2 * len(kept)
         return kept
@@ -255,7 +256,7 @@ def paused() -> Iterator[None]:
         _pending.is_paused = before
 
 
-_companions: weakref.WeakKeyDictionary[Storage, list[weakref.ref[Storage]]] = (
+_companions: weakref.WeakKeyDictionary[Storage, tuple[weakref.ref[Storage], ...]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -273,7 +274,7 @@ def together() -> Iterator[None]:
         finally:
             _pending.made = None
     if len(made) > 1:
-        _companions.update(dict.fromkeys(made, list(map(weakref.ref, made))))
+        _companions.update(dict.fromkeys(made, tuple(map(weakref.ref, made))))
     for storage in made:
         changed(storage, current().eager)
 
