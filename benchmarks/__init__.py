@@ -1,1 +1,1 @@
-"""Tarry timed beside its peers: `arrays` and `decode` are the two commands."""
+"""Tarry timed beside its peers: `arrays` and `decode` are the two benchmarks."""

@@ -1,4 +1,7 @@
-"""More array programs, written as those of `workloads` are, at other dtypes, sizes and layouts."""
+"""Programs written like those of `workloads`, at other dtypes, sizes and layouts.
+
+WORKLOADS has them all: CORE, which are those of `workloads`, and then APPLICATIONS.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -22,7 +22,7 @@ from benchmarks.report import Report, figure, ratio, table
 from benchmarks.workers import Worker, WorkerError, interleave, scratch_folder
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-# Neither model reaches its end-of-sequence token within 200 tokens of this.
+ROUNDS, TOKENS = 3, 200
 PROMPT = "Here is a long story. Once upon a time, in a village at the edge of a great forest,"
 # The prompt, the first step and the step that generalises its sizes may each compile.
 SETTLING_TOKENS = 4
@@ -68,6 +68,8 @@ class Tarry(Decoder):
 
         self.metrics = tarry.metrics
         self.model = tarry.models.load(name)
+        # Like the loop that drives transformers, it must not stop at the end of a text.
+        self.model.eos_token_ids = ()
 
     def generate(self, prompt: list[int], count: int) -> Iterator[int]:
         return self.model.generate(prompt, max_tokens=count)
@@ -155,7 +157,13 @@ def summarise(generations: dict[str, list[Generation]]) -> Report:
     }
 
 
-def run(models: Iterable[str], libraries: Iterable[str], rounds: int, count: int) -> Report:
+def run(
+    models: Iterable[str] = MODELS,
+    libraries: Iterable[str] = LIBRARIES,
+    rounds: int = ROUNDS,
+    count: int = TOKENS,
+) -> Report:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     names = list(dict.fromkeys(libraries))
     results, failures = {}, []
     for model in dict.fromkeys(models):
@@ -192,17 +200,25 @@ def render(results: Report) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = report.make_parser("decode", __doc__, LIBRARIES, rounds=3)
+    parser = report.make_parser("benchmarks.decode", __doc__)
+    report.add_timing_flags(parser, LIBRARIES, ROUNDS)
     report.add_selection(parser, "-m", "--models", MODELS)
     parser.add_argument(
-        "-t", "--tokens", type=report.positive, default=200, metavar="N", help="default: 200"
+        "-t",
+        "--tokens",
+        type=report.positive,
+        default=TOKENS,
+        metavar="N",
+        help=f"default: {TOKENS}",
     )
     flags = parser.parse_args(argv)
     if flags.tokens <= SETTLING_TOKENS:
         parser.error(f"--tokens must be more than {SETTLING_TOKENS}")
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     return report.publish(
-        lambda: run(flags.models, flags.libraries, flags.rounds, flags.tokens), render, flags.json
+        parser,
+        flags,
+        lambda: run(flags.models, flags.libraries, flags.rounds, flags.tokens),
+        render,
     )
 
 

@@ -8,10 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.memory import Peak
+
 Program = Callable[..., Any]
 
 
 class Library(ABC):
+    is_slow_to_start = False
+    """Whether one process serves every workload, to keep the run short."""
+
     @abstractmethod
     def place(self, array: np.ndarray) -> Any:
         """A finished copy in the library's own memory."""
@@ -19,6 +24,12 @@ class Library(ABC):
     @abstractmethod
     def prepare(self, program: Program) -> Program:
         """The program as a function of arrays, which returns only when its results are computed."""
+
+    def fetch(self, result: Any) -> np.ndarray:
+        return np.asarray(result)
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop what was compiled for earlier programs."""
 
     def kernels_run(self) -> int | None:
         """Kernels run so far, if the library counts them."""
@@ -67,6 +78,8 @@ class NumPy(Library):
 
 
 class TorchEager(Library):
+    is_slow_to_start = True
+
     def __init__(self) -> None:
         import array_api_compat.torch
         import torch
@@ -75,7 +88,15 @@ class TorchEager(Library):
         torch.set_grad_enabled(False)
 
     def place(self, array: np.ndarray) -> Any:
+        # PyTorch exchanges bfloat16 with NumPy only as bits.
+        if array.dtype.name == "bfloat16":
+            return self.place(array.view(np.int16)).view(self.torch.bfloat16)
         return self.torch.from_numpy(array).clone()
+
+    def fetch(self, result: Any) -> np.ndarray:
+        if result.dtype == self.torch.bfloat16:
+            return result.view(self.torch.int16).numpy().view("bfloat16")
+        return result.numpy()
 
     def prepare(self, program: Program) -> Program:
         xp = self.xp
@@ -83,6 +104,9 @@ class TorchEager(Library):
 
 
 class TorchCompiled(TorchEager):
+    def forget(self) -> None:
+        self.torch.compiler.reset()
+
     def prepare(self, program: Program) -> Program:
         # A graph break would quietly time eager PyTorch under this name.
         return self.torch.compile(super().prepare(program), fullgraph=True, dynamic=False)
@@ -102,49 +126,63 @@ class JaxJit(Library):
     def prepare(self, program: Program) -> Program:
         jax = self.jax
         jitted = jax.jit(lambda *arrays: program(jax.numpy, *arrays))
-        return lambda *arrays: jax.block_until_ready(jitted(*arrays))
+
+        def run(*arrays: Any) -> Any:
+            results = jitted(*arrays)
+            # `jax.block_until_ready` walks a tree, which would add to the cost of a small call.
+            for result in results if isinstance(results, tuple) else (results,):
+                result.block_until_ready()
+            return results
+
+        return run
 
 
-OURS = {"ty.compile": TarryCompiled, "ty.lazy": TarryLazy}
+COMPILED, LAZY = "ty.compile", "ty.lazy"
+OURS = {COMPILED: TarryCompiled, LAZY: TarryLazy}
 PEERS = {"numpy": NumPy, "torch": TorchEager, "torch.compile": TorchCompiled, "jax.jit": JaxJit}
 LIBRARIES = OURS | PEERS
 
 
-def as_arrays(results: Any) -> list[np.ndarray]:
-    return [np.asarray(x) for x in (results if isinstance(results, tuple) else [results])]
+def as_arrays(results: Any, fetch: Callable[[Any], np.ndarray] = np.asarray) -> list[np.ndarray]:
+    return [fetch(x) for x in (results if isinstance(results, tuple) else [results])]
 
 
-class Trial:
-    """One program in one library. It lives in a worker, and its methods are called in order."""
+class Runner:
+    """One library, in a worker. Each program goes through the methods from `load` on, in order."""
 
-    def __init__(
-        self, library: type[Library], program: Program, inputs: Sequence[np.ndarray]
-    ) -> None:
+    def __init__(self, library: type[Library]) -> None:
         start = time.perf_counter()
         self.library = library()
         # A program that shares no kernel with any workload loads the library's compiler, so that
         # the first call measures compiling and not importing.
         self.library.prepare(lambda xp, x: x ^ 5)(self.library.place(np.arange(3, dtype=np.int32)))
         self._start_up = time.perf_counter() - start
-        self.program = program
-        self.arrays = [self.library.place(array) for array in inputs]
 
     def start_up(self) -> float:
         """Seconds that it took to import the library and run a trivial program."""
         return self._start_up
 
-    def first_call(self) -> tuple[float, list[np.ndarray]]:
-        """Seconds to trace, compile and run, and the results."""
+    def load(self, program: Program, inputs: Sequence[np.ndarray]) -> None:
+        self.library.forget()
+        self.program = program
+        self.arrays = [self.library.place(array) for array in inputs]
+
+    def first_call(self) -> tuple[float, int | None, list[np.ndarray]]:
+        """Seconds to trace, compile and run, the most bytes that it took, and the results."""
+        peak = Peak()
         start = time.perf_counter()
         self.run = self.library.prepare(self.program)
         results = self.run(*self.arrays)
-        return time.perf_counter() - start, as_arrays(results)
+        return time.perf_counter() - start, peak.growth(), as_arrays(results, self.library.fetch)
 
     def round(self, duration: float) -> float:
         """The median seconds a call, over as many calls as fill `duration`."""
         run, arrays, clock = self.run, self.arrays, time.perf_counter
         # The process was stopped: one call wakes its threads and refills the processor's caches.
+        start = clock()
         run(*arrays)
+        if (seconds := clock() - start) > 2 * duration:
+            return seconds  # Waking up is lost in a call this long.
         times = []
         deadline = clock() + duration
         while not times or clock() < deadline:
@@ -158,4 +196,4 @@ class Trial:
         before = self.library.kernels_run()
         results = self.run(*self.arrays)
         kernels = None if before is None else self.library.kernels_run() - before
-        return kernels, as_arrays(results)
+        return kernels, as_arrays(results, self.library.fetch)

@@ -1,4 +1,4 @@
-"""What the two commands share: their flags, their tables and the description of the machine."""
+"""What the commands share: their flags, their tables and the description of the machine."""
 
 import argparse
 import json
@@ -26,20 +26,39 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def make_parser(
-    module: str, description: str, libraries: Collection[str], rounds: int
-) -> argparse.ArgumentParser:
+def destination(text: str) -> Path:
+    """Checked before the run, so that a mistyped name does not cost its measurements."""
+    path = Path(text)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
+    return path
+
+
+def make_parser(module: str, description: str, has_chart: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=f"python -m benchmarks.{module}",
+        prog=f"python -m {module}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    files = {"--save": "the measurements, as JSON", "--markdown": "the tables"}
+    if has_chart:
+        files["--chart"] = "an SVG chart of the speed-ups"
+    for flag, content in files.items():
+        parser.add_argument(flag, type=destination, metavar="FILE", help=f"also write {content}")
+    parser.add_argument(
+        "--from-json", type=Path, metavar="FILE", help="report a saved run, and measure nothing"
+    )
+    return parser
+
+
+def add_timing_flags(
+    parser: argparse.ArgumentParser, libraries: Collection[str], rounds: int
+) -> None:
     add_selection(parser, "-l", "--libraries", libraries)
     parser.add_argument(
         "-r", "--rounds", type=positive, default=rounds, metavar="N", help=f"default: {rounds}"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
-    return parser
 
 
 def add_selection(
@@ -56,6 +75,10 @@ def add_selection(
     )
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def machine() -> Report:
     """The hardware, the versions and the settings that a timing depends on."""
     cpuinfo = Path("/proc/cpuinfo")
@@ -66,7 +89,7 @@ def machine() -> Report:
     return {
         "processor": facts.get("model name") or platform.processor() or platform.machine(),
         "features": [name for name in _VECTOR_FEATURES if name in features],
-        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+        "cores": cores(),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
         "system": f"{platform.system()} {platform.machine()}",
         "load_before": round(os.getloadavg()[0], 2),
@@ -88,7 +111,7 @@ def describe(machine: Report) -> str:
     )
     versions = [f"{name} {version}" for name, version in machine["versions"].items()]
     settings = [f"{name}={value}" for name, value in machine["settings"].items()]
-    return f"{hardware}\n{', '.join(versions + settings)}"
+    return f"{hardware}.\n{', '.join(versions + settings)}."
 
 
 def figure(value: float | None, scale: float = 1) -> str:
@@ -114,15 +137,39 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> s
     return "\n".join([title, "", *(f"| {' | '.join(cells)} |" for cells in aligned)])
 
 
-def publish(run: Callable[[], Report], render: Callable[[Report], list[str]], as_json: bool) -> int:
-    """Run a benchmark and print its report. The exit status is 1 if anything in it failed."""
+def load(parser: argparse.ArgumentParser, path: Path) -> Report:
     try:
-        report = {"machine": machine(), **run()}
+        report = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {path}: {error}")
+    if not isinstance(report, dict) or report.get("command") != parser.prog:
+        parser.error(f"{path} was not saved by `{parser.prog}`")
+    return report
+
+
+def publish(
+    parser: argparse.ArgumentParser,
+    flags: argparse.Namespace,
+    run: Callable[[], Report],
+    render: Callable[[Report], list[str]],
+    draw: Callable[[Report], str] | None = None,
+) -> int:
+    """Run a benchmark and report it. The exit status is 1 if anything in it failed."""
+    try:
+        if flags.from_json:
+            report = load(parser, flags.from_json)
+        else:
+            report = {"command": parser.prog, "machine": machine(), **run()}
     except KeyboardInterrupt:
         return 130
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        failures = [f"FAILED {failure}" for failure in report["failures"]]
-        print(*render(report), describe(report["machine"]), *failures, sep="\n\n")
+    as_json = json.dumps(report, indent=2)
+    if flags.save:
+        flags.save.write_text(as_json + "\n")
+    failures = [f"FAILED {failure}" for failure in report["failures"]]
+    text = "\n\n".join([*render(report), describe(report["machine"]), *failures])
+    print(as_json if flags.json else text)
+    if flags.markdown:
+        flags.markdown.write_text(text + "\n", encoding="utf-8")
+    if draw and flags.chart:
+        flags.chart.write_text(draw(report), encoding="utf-8")
     return 1 if report["failures"] else 0

@@ -50,8 +50,12 @@ class Worker:
     def call(self, method: str, *arguments: object) -> Any:
         return self._ask(method, arguments)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._connection.closed
+
     def close(self) -> None:
-        if self._connection.closed:
+        if self.is_closed:
             return
         # SIGKILL is the one signal that ends a process without its having to run again.
         self._signal_group(signal.SIGKILL)
@@ -114,6 +118,8 @@ def _serve(connection: Connection, cache: Path) -> None:
                 connection.send((f"{type(error).__name__}: {error}".splitlines()[0], None))
             else:
                 connection.send((None, answer))
+            # Large arrays would otherwise be freed in the middle of the next measurement.
+            arguments = answer = None
     except (EOFError, ConnectionError):
         os.killpg(os.getpid(), signal.SIGKILL)
 
