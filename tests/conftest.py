@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import tarry as ty
-from tarry.runtime import evaluate
+from tarry.backends.cpu.backend import CpuBackend
+from tarry.core.device import CPU
+from tarry.runtime import backends, build_log, evaluate
+from tarry.runtime.disk_cache import DiskCache
 from tarry.runtime.program_cache import CACHE_NODES, ProgramCache
 
 
@@ -28,3 +31,12 @@ def _names_for_doctests(doctest_namespace):
 def _no_history(monkeypatch):
     """Which program a graph gets depends on what ran before, so each test starts afresh."""
     monkeypatch.setattr(evaluate, "cache", ProgramCache(CACHE_NODES))
+
+
+@pytest.fixture
+def cold_backend(monkeypatch, tmp_path):
+    """A CPU back end that has compiled nothing, in memory or on disk."""
+    backend = CpuBackend(DiskCache(tmp_path / "cache"))
+    backend._pool = backends.backend_for(CPU)._pool
+    monkeypatch.setitem(backends._made, "cpu", backend)
+    monkeypatch.setattr(build_log, "_logged", {})

@@ -5,6 +5,7 @@ import pytest
 
 from tarry.backends.reference import elements
 from tarry.ir import primitives
+from tarry.runtime import families
 from tests.support.differential import Input, compare_threads, compiled
 from tests.support.random_programs import Program, check, generate
 
@@ -34,6 +35,18 @@ def test_on_the_cpu(scale, seed):
 @pytest.mark.parametrize(("scale", "seed"), cases({"medium": 2, "large": 0}, slow=15))
 def test_without_fusion(scale, seed, option):
     check(generate(seed, scale), device="cpu", **option)
+
+
+@pytest.mark.parametrize(("scale", "seed"), cases({"medium": 10, "growing": 20}, slow=60))
+def test_recurring_at_many_sizes_on_the_reference(scale, seed):
+    check(generate(seed, scale, calls=6), device="reference")
+
+
+@pytest.mark.parametrize(("scale", "seed"), cases({"medium": 2, "growing": 4, "large": 1}, slow=40))
+def test_recurring_at_many_sizes_on_the_cpu(scale, seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(families, "LARGE_RUN", 0)  # A plan for every magnitude.
+    check(generate(seed, scale, calls=5, length=8), device="cpu")
 
 
 @pytest.mark.parametrize(("scale", "seed"), cases({"small": 15, "medium": 15}, slow=60))

@@ -59,6 +59,13 @@ class ExactNumPy:
         self.sum(x, axis)
         return np.mean(x, axis=axis, keepdims=keepdims)
 
+    def cumulative_sum(self, x, axis, include_initial):
+        self.sum(x, axis)
+        return np.cumulative_sum(x, axis=axis, include_initial=include_initial)
+
+    def sliding_window_view(self, x, window, axis):
+        return np.lib.stride_tricks.sliding_window_view(x, window, axis)
+
     def matmul(self, a, b):
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         if math.prod((*batch, *a.shape[-2:-1], *b.shape[1:][-1:])) > MAX_ELEMENTS:

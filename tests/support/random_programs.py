@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tarry.runtime import evaluate
+from tarry.runtime.program_cache import CACHE_NODES, ProgramCache
 from tests.support import differential
 from tests.support.differential import MAX_ELEMENTS, ExactNumPy, Input, Log, UnsuitableError
 
@@ -64,6 +66,8 @@ def check(program, compare=differential.compare, mode=differential.lazily, **opt
     """Run `compare`. On failure, raise with the smallest failing program, ready to run."""
 
     def failure(candidate):
+        # The failure must not depend on the sizes that other candidates have run at.
+        evaluate.cache = ProgramCache(CACHE_NODES)
         try:
             compare(candidate.function(), candidate.calls, mode, **options)
         except (NameError, UnsuitableError):
@@ -90,11 +94,20 @@ def check(program, compare=differential.compare, mode=differential.lazily, **opt
 
 
 def generate(seed, scale, *, calls=1, length=12, rough=False):
-    """A program for `calls` different sizes, each "small", "medium" or "large"."""
+    """A program for `calls` different sizes, each "small", "medium" or "large".
+
+    Sizes that are "growing" move in step, which invites guesses, until the last call breaks them.
+    """
     rng = random.Random(f"{scale} {seed}")
     if scale == "large":
         first = rng.choice(LARGE)
         extents = [[each + rng.randint(0, 3) * call for each in first] for call in range(calls)]
+    elif scale == "growing":
+        first, steps = rng.choices(MEDIUM, k=3), rng.choices([0, 1, 1, 2, 8], k=3)
+        order = [0, 1, 2, *rng.sample(range(3, 9), 6)][:calls]
+        extents = [[each + step * call for each, step in zip(first, steps)] for call in order]
+        if calls > 3:
+            extents[-1] = rng.choices(MEDIUM, k=3)
     else:
         extents = [rng.choices(SMALL if scale == "small" else MEDIUM, k=3) for _ in range(calls)]
     sizes = [{**dict(zip("nmk", each)), "1": 1, "2": 2} for each in extents]
@@ -172,7 +185,8 @@ class _Writer:
 
     def try_line(self):
         makers = [self.assignment, self.alias, self.write, self.observation, self.deletion]
-        (maker,) = self.rng.choices(makers, [12, 2, 6, 2, 2])
+        makers.append(self.indexed_write)
+        (maker,) = self.rng.choices(makers, [12, 2, 6, 2, 2, 2])
         try:
             line = self.insist(maker)
         except REJECTIONS:
@@ -203,9 +217,10 @@ class _Writer:
     def assignment(self):
         makers = [self.binary, self.unary, self.selection, self.cast, self.reduction, self.centred]
         makers += [self.product, self.joined, self.gathered, self.copied, self.created]
+        makers += [self.swept, self.padded, self.windowed, self.repeated]
         text = None
         for _ in range(self.pick(1, 1, 2, 3)):
-            (maker,) = self.rng.choices(makers, [8, 2, 2, 2, 5, 3, 5, 2, 2, 2, 1])
+            (maker,) = self.rng.choices(makers, [8, 2, 2, 2, 5, 3, 5, 2, 2, 2, 1, 2, 1, 1, 1])
             text = self.insist(functools.partial(self.extended, maker, text))
         return self.define(text, self.value(text).ndim <= 1 or maker == self.created)
 
@@ -241,6 +256,26 @@ class _Writer:
             source = self.typed(source, dtype)
         return f"{target} {operator} {self.pick(source, source, source, self.number(dtype))}"
 
+    def indexed_write(self):
+        """A write through a mask, or through indices, of which the last wins where they repeat."""
+        x = self.variable()
+        dtype, axis = self.value(x).dtype, self.axis(x)
+        if self.rng.random() < 0.3:
+            mask = (
+                f"xp.broadcast_to({self.numeric(self.fitting(x, may_grow=False))} > 0, {x}.shape)"
+            )
+            return f"{x}[{mask}] = {self.pick('0', '1')}"
+        extent = f"{x}.shape[{axis}]"
+        count = self.pick("3", extent, f"{extent} // 2")
+        indices = f"(xp.arange({count}) * {self.pick(1, 3, 7)} + 1) % {extent}"
+        if not all(self.values(extent)):
+            raise UnsuitableError
+        target = f"{x}[{':, ' * axis}{indices}{self.pick('', f' - {extent}')}]"
+        source = self.typed(self.fitting(target, may_grow=False), dtype)
+        operator = "=" if dtype.kind == "b" else self.pick("=", "=", "+=")
+        # NumPy does not always notice that the source overlaps the target.
+        return f"{target} {operator} xp.asarray({source}, copy=True)"
+
     def observation(self):
         x = self.pick(self.variable(), self.operand())
         if self.rng.random() < 0.75:
@@ -263,6 +298,10 @@ class _Writer:
             self.pick("0", "-1", "1") if self.rng.random() < 0.2 else self.pick(*SLICES)
             for _ in range(self.rng.randint(0, self.value(x).ndim))
         ]
+        if parts and x.isidentifier() and self.rng.random() < 0.2:
+            # An offset that changes with the sizes.
+            offset = f"{x}.shape[{self.axis(x)}] {self.pick('// 2', '// 3', '% 5', '- 2')}"
+            parts[-1] = self.pick(f"{offset}:", f":{offset}", f"{offset}:{offset} + 3", offset)
         if self.rng.random() < 0.1:
             parts.insert(self.rng.randint(0, len(parts)), "None")
         if not parts or self.rng.random() < 0.2:
@@ -401,7 +440,33 @@ class _Writer:
             f"xp.concat([{', '.join(parts)}], axis={axis})",
             f"xp.concat([{', '.join(parts)}], axis={axis})",
             f"xp.stack([{', '.join(parts)}], axis={self.pick(axis, -1)})",
-            f"xp.roll({x}, {self.pick(1, -2, 5)}, axis={axis})",
+            f"xp.roll({x}, {self.pick(1, -2, 5, f'{x}.shape[0] // 3')}, axis={axis})",
+        )
+
+    def swept(self, x):
+        x, axis = self.numeric(x), self.axis(x)
+        return self.pick(
+            f"xp.cumulative_sum({x}, axis={axis}, include_initial={self.pick(False, True)})",
+            f"xp.sort({x}, axis={axis})",
+            f"xp.argsort({x}, axis={axis}, stable=True)",
+            f"xp.diff({x}, axis={axis})",
+        )
+
+    def padded(self, x):
+        widths = tuple((self.pick(0, 1, 2), self.pick(0, 0, 3)) for _ in self.value(x).shape)
+        if not widths:
+            raise UnsuitableError
+        return f"xp.pad({x}, {widths}{self.pick('', '', ', constant_values=1')})"
+
+    def windowed(self, x):
+        windows = f"xp.sliding_window_view({x}, {self.pick(1, 2, 3, 5)}, axis={self.axis(x)})"
+        return f"xp.{self.pick('sum', 'max')}({self.numeric(windows)}, axis=-1)"
+
+    def repeated(self, x):
+        return self.pick(
+            f"xp.repeat({x}, {self.pick(2, 3)}, axis={self.axis(x)})",
+            f"xp.tile({x}, {self.pick((2,), (2, 1))})",
+            f"xp.{self.pick('tril', 'triu')}({x if self.value(x).ndim > 1 else f'{x}[None]'})",
         )
 
     def gathered(self, x):

@@ -39,6 +39,8 @@ class Traffic(NamedTuple):
     touched: Size
     """The elements that it reads or writes, each counted once."""
     is_in_place: bool = False
+    is_cached: bool = False
+    """Whether the array exists only a strip at a time, and so never reaches memory."""
 
 
 class KernelFacts(NamedTuple):
@@ -52,6 +54,8 @@ class KernelFacts(NamedTuple):
     product: ProductFacts | None = None
     tasks: Size = 1
     threads: Size = 1
+    strip: tuple[Size, Size] | None = None
+    """If it takes turns with its neighbours on a strip of rows: the strip's rows, and all rows."""
     flops: Size = 0
     """Floating-point operations. A function such as `exp` counts as one."""
     code: Hashable = None

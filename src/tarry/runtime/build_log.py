@@ -11,8 +11,8 @@ from tarry.runtime.outline import Job, outline, sources_of
 from tarry.runtime.wording import Wording, actions, counted
 
 REMEMBERED_KERNELS = 1024
-# The facts that a kernel's code depends on.
-_COMPARED = ("loops", "product", "stage", "reads", "writes")
+# Beside its dtypes, the facts that a kernel's code depends on.
+_COMPARED = ("loops", "product", "stage")
 
 # For each kernel that has been logged, what it does and how.
 _logged: dict[Hashable, tuple[str, list[str]]] = {}
@@ -31,6 +31,8 @@ def note_program(job: Job, cause: str | None, work: Metrics, seconds: float) -> 
             continue
         action = actions(kernel)
         facts = [f"{k} {text}" for k, text in Wording().plan(kernel) if k in _COMPARED and text]
+        dtypes = ([str(use.dtype) for use in uses] for uses in (kernel.reads, kernel.writes))
+        facts.append(" to ".join(", ".join(each) or "nothing" for each in dtypes))
         if work.kernels_compiled or work.kernels_loaded:
             source = next(iter(sources_of(kernel)), None)
             log.note(f"new kernel ({action}): {_news(action, facts)}", source)
@@ -48,4 +50,4 @@ def _news(action: str, facts: list[str]) -> str:
     before = "; ".join(fact for fact in nearest if fact not in facts)
     if not now and not before:
         return "the nearest cached one has the same loops, but other indices or constants"
-    return f"{now or 'less'}, where the nearest cached one has {before or 'less'}"
+    return f"{now or 'no loop'}, where the nearest cached one has {before or 'no such loop'}"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tarry.ir import primitives
 from tarry.ir.node import Node
+from tarry.ir.primitives import Primitive
 from tarry.ir.printer import format_type
 from tarry.runtime.families import Family, Variant
 from tarry.runtime.structure import Structure
@@ -20,15 +23,15 @@ def new_structure(key: Any, nodes: Sequence[Node], others: Sequence[Any]) -> str
     """Each key is that of a structure, then a device, then whether to fuse."""
     steps, device, fuse = key
 
-    def likeness(other: Any) -> tuple[int, int]:
-        alike = [
-            (ours[0] is theirs[0]) + (ours == theirs)
-            for ours, theirs in zip(_operations(steps), _operations(other[0]))
-        ]
-        return sum(alike), -abs(len(steps) - len(other[0]))
+    primitives_used = _primitives(steps)
+
+    def likeness(other: Any) -> tuple[float, int]:
+        theirs = _primitives(other[0])
+        shared = (primitives_used & theirs).total() / max((primitives_used | theirs).total(), 1)
+        return shared, sum(map(operator.eq, steps, other[0]))
 
     nearest = max(others, key=likeness, default=None)
-    if nearest is None or likeness(nearest)[0] < len(_operations(steps)) / 2:
+    if nearest is None or likeness(nearest)[0] < 0.5:
         return "nothing like it is cached"
     if nearest[0] == steps:
         was = f"on {nearest[1]}" if nearest[1] != device else f"with fuse={not fuse}"
@@ -39,8 +42,9 @@ def new_structure(key: Any, nodes: Sequence[Node], others: Sequence[Any]) -> str
     return "the nearest cached program has other results"
 
 
-def _operations(steps: Sequence[Any]) -> list[Any]:
-    return [step for step in steps if type(step) is tuple and step[0] is not primitives.DATA]
+def _primitives(steps: Sequence[Any]) -> Counter[Primitive]:
+    """Those of the steps that have operands."""
+    return Counter(step[0] for step in steps if type(step) is tuple and len(step) > 4)
 
 
 def _instead(ours: Any, theirs: Any) -> str:

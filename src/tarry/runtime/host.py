@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,8 +51,8 @@ def call(node: Node, operands: Sequence[Buffer], symbols: Symbols) -> tuple[Buff
             rest = rest[nbytes:]
     except (IndexError, TypeError, ValueError) as error:  # A LinAlgError is a ValueError.
         np.asarray(packed).fill(0)
-        reason = str(error)
-        return packed, f"{name} failed: {reason[:1].lower()}{reason[1:]}"
+        reason = re.sub("^[A-Z](?![A-Z])", lambda initial: initial[0].lower(), str(error))
+        return packed, f"{name} failed: {reason}"
     return packed, None
 
 

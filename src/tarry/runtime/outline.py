@@ -71,6 +71,7 @@ def outline(job: Job) -> Outline:
     kernels: list[KernelFacts] = []
     temporaries: Size = 0
     names: dict[Hashable, Hashable] = {}
+    calls: dict[Node, int] = {}
 
     def named(uses: tuple[Traffic, ...]) -> tuple[Traffic, ...]:
         return tuple(use._replace(array=names.get(use.array, use.array)) for use in uses)
@@ -86,7 +87,12 @@ def outline(job: Job) -> Outline:
             found = list(facts.kernels)
             temporaries = sizes.maximum(temporaries, facts.temporaries)
         elif step.work.primitive is primitives.HOST_CALL:
-            found = [_host_call(step.work)]
+            calls[step.work] = len(kernels)
+            reads = tuple(map(_whole, step.inputs))
+            found = [KernelFacts((step.work,), step.work.attributes[:1], reads, ())]
+        elif (place := calls.get(step.inputs[0])) is not None:
+            call, found = kernels[place], []
+            kernels[place] = call._replace(writes=(*call.writes, _whole(step.work)))
         else:
             names[step.work], found = names.get(step.inputs[0], step.inputs[0]), []
         kernels += [k._replace(reads=named(k.reads), writes=named(k.writes)) for k in found]
@@ -94,14 +100,9 @@ def outline(job: Job) -> Outline:
     return Outline(kernels, [names.get(node, node) for node in outputs], temporaries)
 
 
-def _host_call(node: Node) -> KernelFacts:
-    def whole(each: Node) -> Traffic:
-        count = sizes.product(each.shape)
-        return Traffic(each, each.dtype, count, count)
-
-    return KernelFacts(
-        (node,), node.attributes[:1], tuple(map(whole, node.operands)), (whole(node),)
-    )
+def _whole(node: Node) -> Traffic:
+    count = sizes.product(node.shape)
+    return Traffic(node, node.dtype, count, count)
 
 
 def sources_of(kernel: KernelFacts) -> list[Source]:
@@ -117,5 +118,5 @@ def value_of(size: Size, symbols: Mapping[Symbol, int]) -> int:
 
 
 def bytes_moved(kernel: KernelFacts, symbols: Mapping[Symbol, int]) -> int:
-    uses = (*kernel.reads, *kernel.writes)
+    uses = [use for use in (*kernel.reads, *kernel.writes) if not use.is_cached]
     return sum(use.dtype.nbytes(value_of(use.touched, symbols)) for use in uses)

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tarry.ir import primitives
 from tarry.ir.node import Node
+from tarry.ir.primitives import PARAMETER
 from tarry.runtime.outline import Outline, bytes_moved, sources_of
 from tarry.runtime.wording import Wording, actions, in_bytes, title
 
@@ -93,8 +93,7 @@ def _boxes(outline: Outline, wording: Wording, names: Mapping[int, str]) -> list
 
     def add(kind: str, lines: list[tuple[str, str]], arrays: list[Hashable]) -> _Box:
         for array in arrays:
-            is_input = isinstance(array, Node) and array.primitive is primitives.PARAMETER
-            if is_input and isinstance(array, Node) and not makers[array]:
+            if isinstance(array, Node) and array.primitive is PARAMETER and not makers[array]:
                 makers[array].append(_Box("input", [("", wording.node(array))]))
                 boxes.append(makers[array][0])
         parents = list(dict.fromkeys(box for array in arrays for box in makers[array]))
@@ -124,11 +123,11 @@ def _cut(text: str) -> str:
 
 def _rows(boxes: list[_Box]) -> list[list[_Box]]:
     """Layers in which every edge goes down by one. It adds the points that this takes."""
-    for box in reversed(boxes):
+    # An input goes just above the highest box that uses it.
+    for box in sorted(boxes, key=lambda box: -box.row):
         for parent in box.parents:
             if parent.kind == "input":
-                parent.row = box.row - 1 if parent.y == 0 else min(parent.row, box.row - 1)
-                parent.y = 1
+                parent.row = box.row - 1
     rows: defaultdict[int, list[_Box]] = defaultdict(list)
     points: dict[tuple[_Box, int], _Box] = {}
     for box in boxes:

@@ -116,6 +116,8 @@ class Profile:
                 f"{row.bytes_moved / nanoseconds:7.1f} {row.flops / nanoseconds:8.1f}  "
                 f"{', '.join(row.lines[:3]) or '?'}{more}: {row.operations}"
             )
+        if any(kernel.strip for kernels in self._kernels.values() for kernel in kernels):
+            lines.append("Kernels that run together in strips share their time by estimated work.")
         return "\n".join(lines)
 
     def _launches(self) -> Iterator[tuple[Run, KernelFacts, tuple[tuple[str, ...], str], int, int]]:

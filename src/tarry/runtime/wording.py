@@ -79,6 +79,9 @@ class Wording:
             yield "product", f"{rows} x {depth} by {depth} x {columns}, packed, in {tile}"
         for stage in kernel.stages:
             yield "stage", f"{stage.action} over {self._loops(stage.loops) or 1}"
+        if kernel.strip is not None:
+            height, rows = map(number, kernel.strip)
+            yield "strips", f"{height} of {rows} rows at a time, by turns with its neighbours"
         if kernel.code is not None:
             yield (
                 "threads",
@@ -106,7 +109,8 @@ class Wording:
     def _use(self, use: Traffic) -> str:
         touched = self._number(use.touched)
         part = f"{touched} of " if touched != self._number(use.length) else ""
-        return f"{part}{self.array(use)}{' in place' * use.is_in_place}"
+        place = " in cache" if use.is_cached else " in place" * use.is_in_place
+        return f"{part}{self.array(use)}{place}"
 
     def _loops(self, loops: Iterable[LoopFacts]) -> str:
         texts = []

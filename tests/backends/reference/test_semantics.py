@@ -23,7 +23,8 @@ inf, nan = math.inf, math.nan
 ELEMENTWISE = [
     each
     for each in primitives.BY_NAME.values()
-    if each.family is Family.ELEMENTWISE and each.name not in ("convert", "bitcast", "select")
+    if each.family is Family.ELEMENTWISE
+    and each.name not in ("convert", "bitcast", "select", "real", "imag", "complex")
 ]
 
 
@@ -93,7 +94,9 @@ def test_float_division_is_pythons(name):
     pairs = list(itertools.product([7.5, -7.5, 0.0, -0.0, 1.0], [2.0, -2.0, 0.1, inf, -inf]))
     rule = operator.floordiv if name == "floor_divide" else operator.mod
     found = floats(apply(name, *(data(each) for each in zip(*pairs))))
-    assert found == repr([rule(a, b) for a, b in pairs])
+    # Beside an infinity the array API standard takes the limit, where Python floors it.
+    is_limit = [name == "floor_divide" and math.isinf(b) for _, b in pairs]
+    assert found == repr([a / b if limit else rule(a, b) for (a, b), limit in zip(pairs, is_limit)])
 
 
 @pytest.mark.parametrize("dtype", dtypes.INTEGERS, ids=repr)

@@ -21,7 +21,7 @@ from tarry.core import options, sizes
 from tarry.core.sizes import Shape, Size, Symbol, Variable
 from tarry.ir import primitives
 from tarry.schedule.indexing import variables_of
-from tarry.schedule.kernel import Apply, Fold, Kernel, Load, Loops, Stage
+from tarry.schedule.kernel import Apply, Argument, Fold, Kernel, Load, Loops, Stage
 from tarry.schedule.launch import Array, Launch
 from tarry.schedule.scheduler import Schedule
 
@@ -41,14 +41,18 @@ def describe(schedule: Schedule, target: Target) -> ProgramFacts:
 
 def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
     kernel, threads = launch.kernel, options.current().threads
-    sized = plan_kernel(kernel, target)
-    tasks = sizes.substitute(sized.tasks, {tiling.THREADS: threads})
+    sized = plan_kernel(launch.part.kernel if launch.part else kernel, target)
+    tasks, strip = sized.tasks, launch.part and launch.part.strip
+    if strip:
+        tasks = strip.batches * sizes.ceil_divide(strip.rows, strip.height)
+    tasks = sizes.substitute(tasks, {tiling.THREADS: threads})
     facts = KernelFacts(
         launch.nodes,
-        tuple({term.primitive.name: None for term in kernel.find(Apply)}),
+        tuple({term.primitive.name: None for term in kernel.find(Apply) if _is_work(term)}),
         *_traffic(launch, schedule),
         tasks=tasks,
         threads=sizes.maximum(sizes.minimum(tasks, threads), 1),
+        strip=(strip.height, strip.rows) if strip else None,
         flops=_flops(kernel),
         code=sized.plan,
     )
@@ -80,6 +84,11 @@ def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
         for stage in kernel.find(Stage)
     )
     return facts._replace(loops=listed(kernel.loops), stages=stages)
+
+
+def _is_work(term: Apply) -> bool:
+    """Whether it is more than the rounding of a scalar argument to its dtype."""
+    return term.primitive is not primitives.CONVERT or not isinstance(term.operands[0], Argument)
 
 
 def _extent(loop: Variable) -> Size:
@@ -115,7 +124,8 @@ def _traffic(launch: Launch, schedule: Schedule) -> tuple[tuple[Traffic, ...], t
 
     def traffic(array: Array, accesses: Size, is_in_place: bool = False) -> Traffic:
         touched = sizes.minimum(accesses, array.count)
-        return Traffic(array, array.dtype, array.count, touched, is_in_place)
+        is_cached = launch.part is not None and array in launch.part.strip.private
+        return Traffic(array, array.dtype, array.count, touched, is_in_place, is_cached)
 
     writes = tuple(
         traffic(array, _points(variables_of(store.index) | store.value.variables), is_in_place)
