@@ -190,3 +190,98 @@ def test_threads_share_a_function_and_its_weights(traces):
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda k: function(ty.ones(8), float(k)).item(), range(64)))
     assert (found, traces()) == ([28.0 * k for k in range(64)], 1)
+
+
+def test_a_cache_is_written_in_place_at_a_tensors_position():
+    @ty.compile
+    def append(cache, row, position):
+        cache[:, position] = row
+
+    cache, row = ty.zeros((2, 4096, 16)), ty.ones((2, 16))
+    append(cache, row, ty.asarray(0))
+    before = ty.metrics()
+    for position in (5, -1):
+        append(cache, row, ty.asarray(position))
+    assert (ty.metrics() - before).bytes_allocated < 4096
+    with pytest.raises(IndexError):
+        append(cache, row, ty.asarray(4096))
+    assert np.flatnonzero(cache.numpy()[1, :, 0]).tolist() == [0, 5, 4095]
+
+
+def test_shared_memory_is_read_and_written_at_each_call():
+    array = np.zeros(3)
+    shared = ty.from_dlpack(array)
+    function = ty.compile(lambda x: (ty.add(shared, x, out=shared), x.copy())[1])
+    other = np.ones(3)
+    kept = function(ty.from_dlpack(other))
+    other[...] = 5
+    function(other)
+    assert (array.tolist(), kept.tolist()) == ([6] * 3, [1] * 3)
+    with pytest.raises(ty.TraceError, match="overlaps"):
+        function(array[::-1])
+
+
+def test_eight_threads_share_a_function_while_it_generalises():
+    weights = ty.arange(64.0)
+
+    @ty.compile
+    def function(x, total, offset):
+        total += ty.sum(x * weights[offset : offset + x.shape[0]])
+
+    def work(thread):
+        total = ty.zeros(())
+        for step in range(40):
+            function(ty.ones(step % 9), total, thread)
+        return total.item()
+
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(work, range(8)))
+    assert found == [sum(sum(range(k, k + step % 9)) for step in range(40)) for k in range(8)]
+
+
+def test_the_key_misses_nothing(on_reference):
+    function = ty.compile(lambda x, a: (x + a) * 0.1)
+    x = ty.asarray([1], dtype=ty.int8)
+    for changes in ({}, {"default_float": ty.float64}, {"promotion": "torch"}, {}):
+        for a in (1, 1.0, True, ty.asarray(1), ty.asarray(1.0).stored_as(ty.float16)):
+            with ty.options(**changes):
+                found, expected = function(x, a), (x + a) * 0.1
+            assert (found.dtype, found.item()) == (expected.dtype, expected.item())
+    inverse = ty.compile(lambda a: 1 / ty.asarray(a))
+    assert [inverse(a).item() for a in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_the_log_gives_the_line_and_what_differs(on_reference, monkeypatch, capsys):
+    monkeypatch.setenv("TARRY_LOG", "compile")
+    mode = "a"
+
+    @ty.compile
+    def step(x, k, flag=True):
+        return x + len(mode) if k < 5 else x
+
+    step(ty.ones(2), 1)
+    step(ty.ones(3), 1)
+    step(ty.ones(3), 7)
+    step(ty.arange(3), 7)
+    mode = "bb"
+    step(ty.arange(3), 7)
+    step(ty.arange(3), 7, flag=False)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "tracing step" in line]
+    expected = [
+        "the first call",
+        "x was float32[2] on reference and is float32[3] on reference",
+        "assumed i0 <= 4, and i0 (k) is 7",
+        "and is int64[3] on reference",
+        "mode was 'a' and is 'bb'",
+        "flag was absent and is False",
+    ]
+    for line, text in zip(lines, expected, strict=True):
+        assert line.startswith("tarry: test_compiled.py:") and line.endswith(text)
+
+
+def test_dtypes_and_devices_pass_in_and_out_as_themselves(on_reference):
+    function = ty.compile(lambda x, dtype, device: (x.astype(dtype), dtype, device))
+    x = ty.ones(1)
+    for dtype in (ty.int8, ty.float64):
+        cast, same, device = function(x, dtype, x.device)
+        assert cast.dtype is same is dtype and device is x.device

@@ -179,3 +179,120 @@ def test_a_traced_tensor_that_is_left_in_a_list_cannot_be_used():
     for use in (kept[0].tolist, lambda: kept[0] + 1, lambda: function(ty.ones(1))):
         with pytest.raises(ty.TraceError, match="has none outside"):
             use()
+
+
+def test_a_rebound_tensor_of_the_same_layout_is_just_read(traces):
+    w, parts, state = ty.ones(2), [ty.ones(2)], {"pair": (ty.ones(2), 3)}
+
+    def function(x):
+        return x * w + parts[0] * state["pair"][0] * state["pair"][1]
+
+    compiled, x = ty.compile(function), ty.ones(2)
+    for _ in range(5):
+        assert compiled(x).tolist() == function(x).tolist()
+        w, parts, state = w - 0.25, [parts[0] * 2], {"pair": (state["pair"][0] + 1, 3)}
+    assert traces() == 1
+    for w in (ty.arange(4.0)[::2], ty.arange(4.0)[1::2], ty.ones(1), parts[0], ty.arange(2)):  # noqa: B007
+        assert compiled(x).tolist() == function(x).tolist()
+
+
+def test_rebinding_that_changes_who_aliases_whom_is_seen():
+    holder = Holder(a=ty.zeros(1), b=ty.zeros(1))
+
+    @ty.compile
+    def function():
+        holder.a += 1
+        return holder.b * 1
+
+    assert function().item() == 0
+    holder.a = holder.b = ty.zeros(1)
+    assert function().item() == 1
+    old, holder.a, holder.b = holder.a, ty.zeros(1), ty.zeros(1)
+    assert (function().item(), holder.a.item(), old.item()) == (0, 1, 1)
+
+
+def test_a_tensor_that_a_cache_remembers_is_not_taken_for_its_successor():
+    w = ty.ones(())
+    first = functools.cache(lambda: w)
+    compiled = ty.compile(lambda: first() + w * 10)
+    assert compiled().item() == 11
+    w = ty.asarray(2.0)
+    assert compiled().item() == 21
+
+
+@pytest.mark.parametrize("kind", [Holder, Tree])
+def test_captured_numbers_that_vary_become_run_time_values(kind, traces):
+    holder, rates, shift = kind(rate=1.0, offset=0, w=ty.arange(9.0)), [1.0], 0.0
+
+    def function():
+        part = holder.w[holder.offset : holder.offset + 2] * holder.rate * rates[0]
+        return part + shift if shift < 6 else part
+
+    compiled = ty.compile(function)
+    for k in range(8):
+        holder.rate, holder.offset, holder.w = k / 2, k, holder.w + 1
+        rates[0], shift = k + 0.5, k * 1.0
+        assert compiled().tolist() == function().tolist()
+        assert (type(holder.rate), type(holder.offset), type(rates[0])) == (float, int, float)
+    assert traces() == 3
+    holder.rate = 2
+    assert compiled().tolist() == function().tolist()
+
+
+def test_counting_traces_does_not_make_one_trace_the_end_of_another(traces):
+    calls, log, cell, tree = 0, [], [0], Tree(calls=0)
+
+    @ty.compile
+    def function(x, flag):
+        nonlocal calls
+        calls += 1
+        cell[0] += 1
+        tree.calls += 1
+        log.append(flag)
+        return x + 1
+
+    for k in range(8):
+        function(ty.ones(1), k % 2 == 0)
+    assert (traces(), calls, cell, tree.calls, log) == (2, 2, [2], 2, [True, False])
+
+
+def test_state_that_advances_inside_a_list_or_dict_is_never_stale():
+    counter, queue, table = [0], [3.0, 2.0, 1.0], {0: 0}
+
+    def counting():
+        made = ty.ones(()) * counter[0]
+        counter[0] += 1
+        return made
+
+    def keyed():
+        table[0] += 1
+        return ty.ones(()) * table[0]
+
+    for function, expected in [
+        (counting, [0, 1, 2]),
+        (keyed, [1, 2, 3]),
+        (lambda: ty.ones(()) * queue.pop(), [1, 2, 3]),
+    ]:
+        compiled = ty.compile(function)
+        assert [compiled().item() for _ in range(3)] == expected
+
+
+def test_replacing_a_lists_item_by_a_traced_tensor_is_refused_and_undone():
+    state = [ty.ones(1)]
+
+    @ty.compile
+    def function(x):
+        state[0] = state[0] + x
+
+    with pytest.raises(ty.TraceError, match=r"sets 'state\[0\]'"):
+        function(ty.ones(1))
+    assert state[0].tolist() == [1]
+
+
+def test_axis_names_pass_through_and_are_rechecked():
+    held = ty.Tensor([[1.0, 2.0]], axis_names=("a", "b"))
+    compiled = ty.compile(lambda x: (x * 2, ty.sum(held, axis="a")))
+    for names in (("a", "b"), ("b", "a")):
+        held.axis_names = names
+        doubled, total = compiled(ty.Tensor([1.0], axis_names=names[:1]))
+        assert (doubled.axis_names, total.shape) == (names[:1], (2 - names.index("a"),))

@@ -121,3 +121,43 @@ def test_numpy_treats_symbolic_numbers_as_the_python_numbers_they_are(on_referen
         (2, ty.float32),
         (3, ty.float32),
     ]
+
+
+@pytest.mark.parametrize("first", [1, 3, 16, 5000])
+def test_200_lengths_scalars_and_offsets_take_few_kernels(first):
+    table = ty.asarray(np.arange(6000, dtype=np.float32) % 7)
+
+    @ty.compile
+    def step(x, scale, offset):
+        # A formula of its own for each case, so that none finds another's kernels.
+        y = x * scale + table[offset : offset + x.shape[0]]
+        return ty.sum(ty.abs(y) if first > 3 else y), y[:: 1 if first % 2 else -1] - scale
+
+    def kernels():
+        used = ty.metrics() - before
+        return used.kernels_compiled + used.kernels_loaded
+
+    before, lengths = ty.metrics(), [first, *range(199)]
+    for k, length in enumerate(lengths):
+        total, _ = step(np.ones(length, np.float32), float(k), k)
+        assert total.item() == k * length + sum(i % 7 for i in range(k, k + length))
+        if k == 0:
+            launched = (ty.metrics() - before).kernels_run
+    assert kernels() <= 3 * launched
+    assert (ty.metrics() - before).traces == 2
+
+
+def test_masks_work_at_any_count_with_one_trace(traces):
+    @ty.compile
+    def positive(x):
+        chosen = x[x > 0]
+        return chosen * 2, chosen.shape[0], ty.zeros(min(chosen.shape[0], 2))
+
+    for values in ([1, -2, 3], [-1, -2, -3], [1, 2, 3]):
+        doubled, count, zeros = positive(np.array(values))
+        expected = [2 * each for each in values if each > 0]
+        assert (doubled.tolist(), count) == (expected, len(expected))
+        assert zeros.shape == (min(count, 2),)
+    assert traces() == 1
+    with pytest.raises(ty.TraceError, match="not known while compiling"):
+        ty.compile(lambda x: x if x[x > 0].shape[0] else -x)(ty.ones(2))

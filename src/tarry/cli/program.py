@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import tarry as ty
-from tarry.cli import embed, generate, info
+from tarry.cli import cache, embed, generate, info, run
 from tarry.cli.terminal import note
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A model can say anything, and the terminal's encoding may not have the character.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        options.run(options)
+        options.command(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -62,8 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         prog="tarry", description="Run models on Tarry, a lazy tensor compiler."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {"generate": generate, "embed": embed, "info": info}.items():
+    modules = {"generate": generate, "embed": embed, "run": run, "info": info, "cache": cache}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(command=module.run)
     return parser

@@ -261,6 +261,8 @@ def equal(left: Size, right: Size) -> bool:
     difference = left - right
     if isinstance(difference, int):
         return difference == 0
+    if difference.bounds == (0, 0):
+        return True
     if sizes.at_most(1, difference) or sizes.at_most(difference, -1):
         return False
     is_remainder = isinstance(left, Operation) and left.name == "mod"
@@ -300,7 +302,7 @@ def pin(size: Size) -> int:
     """The value of `size`, which the trace is from now on specialised to."""
     if isinstance(size, int):
         return size
-    if is_open(size):
+    if is_open(size) and size.bounds[0] != size.bounds[1]:
         raise TraceError(
             f"Python needs the value of {size} here, and it is not known while compiling. Keep it "
             "symbolic: use x.shape[0] rather than len(x), // or math.floor rather than int(), "

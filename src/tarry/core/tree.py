@@ -12,6 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
+from tarry.core.device import Device
+from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError
 
 # None for a leaf; for a container its type, its keys and its children's structures.
@@ -54,6 +56,8 @@ def opts_in(value: Any) -> bool:
 
 
 def _classify(kind: type) -> _Container | None:
+    if kind in (DType, Device):  # Dataclasses, but ones that are known by their identity.
+        return None
     if kind in (tuple, list):
         return _SEQUENCE
     if kind in (dict, OrderedDict):
@@ -114,6 +118,15 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     container = _container(kind)
     assert container is not None
     return container.build(kind, keys, [_unflatten(child, leaves) for child in children])
+
+
+def paths(structure: Structure) -> list[tuple[Any, ...]]:
+    """For each leaf, the keys and positions that lead to it."""
+    if structure is None:
+        return [()]
+    _, keys, children = structure
+    steps = keys or range(len(children))
+    return [(step, *path) for step, child in zip(steps, children) for path in paths(child)]
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""Functions of functions: `compile`."""
+"""Functions of functions: `compile`, and the files that its results and their data go in."""

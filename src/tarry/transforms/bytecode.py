@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dis
+from collections import Counter
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
+
+# Methods that add to a collection and tell nothing of what it holds.
+_ADDING = frozenset({"append", "appendleft", "extend", "add"})
 
 
 class Mentions(NamedTuple):
@@ -26,27 +30,47 @@ def mentions(function_code: CodeType) -> Mentions:
     while pending:
         code = pending.pop()
         pending += [each for each in code.co_consts if isinstance(each, CodeType)]
-        names.update(code.co_names)
-        loads: set[tuple[str, int | None]] = set()
-        strings: set[tuple[str, int | None]] = set()
-        stores: set[tuple[str, int | None]] = set()
-        item_stores: set[int | None] = set()
-        for instruction in dis.get_instructions(code):
-            action, name = instruction.opname, instruction.argval
-            line = instruction.positions.lineno if instruction.positions else None
-            if action == "STORE_SUBSCR":
-                item_stores.add(line)
-            elif not isinstance(name, str) or "FAST" in action or action == "LOAD_CLOSURE":
-                continue
-            elif action == "LOAD_CONST":
-                strings.add((name, line))
-            elif action.startswith("LOAD_"):
-                loads.add((name, line))
-                if action in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    global_names.add(name)
-            elif action.startswith("STORE_"):
-                stores.add((name, line))
-        names.update(name for name, _ in strings)
-        consulted.update(name for name, _ in loads - stores)
-        consulted.update(name for name, line in strings if line not in item_stores)
+        instructions = [each for each in dis.get_instructions(code) if _is_relevant(each)]
+        names.update(code.co_names, (each.argval for each in instructions if _is_text(each)))
+        global_names.update(
+            each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        )
+        consulted |= _consulted(instructions)
     return Mentions(frozenset(global_names), frozenset(names), frozenset(consulted))
+
+
+def _is_relevant(instruction: dis.Instruction) -> bool:
+    return instruction.opname not in ("LOAD_CLOSURE", "EXTENDED_ARG")
+
+
+def _is_text(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    """Where the expression that an instruction completes begins."""
+    positions = instruction.positions or dis.Positions()
+    return positions.lineno, positions.col_offset
+
+
+def _consulted(instructions: list[dis.Instruction]) -> set[str]:
+    """A store excuses one load of its name on its line, as in `calls += 1` or `counts[k] += 1`."""
+    targets = {_start(each) for each in instructions if each.opname == "STORE_SUBSCR"}
+    lines_with_targets = {line for line, _ in targets}
+    loads: Counter[tuple[str, int | None]] = Counter()
+    found = set()
+    for before, instruction, after in zip(instructions, instructions[1:], instructions[2:]):
+        action, name = instruction.opname, instruction.argval
+        line, column = _start(instruction)
+        if not isinstance(name, str) or "FAST" in action:
+            continue
+        if action == "LOAD_CONST":
+            if line not in lines_with_targets:
+                found.add(name)
+        elif action.startswith("LOAD_"):
+            is_added_to = after.opname in ("LOAD_METHOD", "LOAD_ATTR") and after.argval in _ADDING
+            is_target = column is not None and (line, column) in targets
+            loads[name, line] += not (is_added_to or is_target)
+        elif action.startswith("STORE_") and before.opname != "COPY":  # `:=` passes its value on.
+            loads[name, line] -= 1
+    return found | {name for (name, _), count in loads.items() if count > 0}

@@ -1,4 +1,4 @@
-"""`compile`: trace a function once, and run its program whenever the trace still holds."""
+"""A compiled function: traced at a call, and run as a program whenever a trace still holds."""
 
 from __future__ import annotations
 
@@ -6,23 +6,25 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
 from tarry.core import tree
-from tarry.core.errors import DTypeError
-from tarry.core.options import current
+from tarry.core.options import Options, current
+from tarry.core.source import here
 from tarry.frontend import importing
 from tarry.frontend.storage import active_recording
 from tarry.frontend.tensor import Tensor
-from tarry.transforms import tracing
+from tarry.runtime import log
+from tarry.runtime.programs import Prepared
+from tarry.transforms import changes, tracing
+from tarry.transforms.reach import Slot, search
 from tarry.transforms.signature import Call, SizeHistory
+from tarry.transforms.snapshot import Snapshot
 from tarry.transforms.trace import Symbols, Trace
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Beyond these the oldest are forgotten, so that a function that never settles stays bounded.
 MAX_SIGNATURES = 256
@@ -38,6 +40,8 @@ class _Entry:
         self.history = SizeHistory(call)
         self.traces: list[Trace] = []
         self.left_constants = False
+        self.advanced: list[str] = []
+        """Why the last trace was not kept."""
         # The key has these objects' ids, which must not be reused while it lasts. Holding them
         # weakly lets a model that was passed as an argument be freed.
         self._objects = [
@@ -47,8 +51,7 @@ class _Entry:
 
     def match(self, call: Call) -> Match | None:
         for trace in self.traces:
-            bound = trace.bind(call)
-            if bound is not None and trace.snapshot.holds():
+            if bound := trace.bind(call):
                 return trace, *bound
         return None
 
@@ -60,6 +63,8 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._entries: dict[Hashable, _Entry] = {}
+        self._ignored: set[str] = set()
+        self._traced: Hashable = None
         # By process: a forked child must not wait for a thread that it does not have.
         self._locks: dict[int, threading.RLock] = {}
 
@@ -84,31 +89,67 @@ class Compiled:
     def __repr__(self) -> str:
         return f"compile({self.__wrapped__!r})"
 
+    def _last_program(self) -> Prepared | None:
+        entry = self._entries.get(self._traced)
+        programs = entry.traces[0].programs if entry and entry.traces else {}
+        return next(reversed(programs.values()), None)
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: Any) -> Any:
         options = current()
         if options.eager or active_recording() is not None:
-            return _call_directly(self.__wrapped__, args, kwargs, receiver)
+            return call_directly(self.__wrapped__, args, kwargs, receiver)
         call = Call(args, kwargs, options, receiver)
         entry = self._entries.get(call.key)
-        trace, symbols, numbers = (entry and entry.match(call)) or self._trace(call, bool(kwargs))
+        if entry is not None:
+            for trace in entry.traces:
+                if bound := trace.bind(call):
+                    return trace.run(call, *bound)
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            trace, symbols, numbers = self._find_or_trace(call, options)
         return trace.run(call, symbols, numbers)
 
-    def _trace(self, call: Call, has_keywords: bool) -> Match:
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            entry = self._entry_for(call)
-            if match := entry.match(call):  # Another thread has traced it meanwhile.
+    def _find_or_trace(self, call: Call, options: Options) -> Match:
+        function, entry = self.__wrapped__, self._entry_for(call)
+        if match := entry.match(call):  # Another thread has traced it meanwhile.
+            return match
+        earlier = entry.traces
+        if any(each.snapshot.read() is None for each in earlier):
+            fresh = Snapshot(search(function, call.objects, self._ignored))
+            entry.traces = [moved for each in earlier if (moved := each.moved_to(fresh))]
+            if match := entry.match(call):
                 return match
-            general = entry.history.generalise(call.sizes)
-            trace, is_repeatable, left_constants = tracing.trace(
-                self.__wrapped__, call, general, has_keywords
-            )
-            kept = [each for each in entry.traces if each.snapshot.may_hold_again()]
-            if is_repeatable and (entry.left_constants or not left_constants):
-                kept.insert(0, trace)
-            entry.traces, entry.left_constants = kept[:MAX_TRACES], left_constants
-        bound = trace.bind(call)
-        assert bound is not None, "a trace holds for the call that it was made from"
-        return trace, *bound
+        description = self._log(call, options, entry, entry.traces or earlier)
+        variables: list[Slot] = entry.traces[0].snapshot.varying() if entry.traces else []
+        general = entry.history.generalise(call.sizes)
+        trace, advanced, left_constants = tracing.trace(
+            function, call, general, self._ignored, variables
+        )
+        trace.description, self._traced = description, call.key
+        if not advanced and (entry.left_constants or not left_constants):
+            entry.traces = [trace, *entry.traces][:MAX_TRACES]
+        entry.left_constants, entry.advanced = left_constants, advanced
+        # The function may have moved on from the state that this call is to see.
+        symbols = trace.pattern.bind(call.sizes) or {}
+        symbols.update((each, each.hint) for each in trace.integers)
+        floats = call.floats + [slot.value for slot in variables if type(slot.value) is float]
+        return trace, symbols, trace.guards.numbers(symbols, floats)
+
+    def _log(
+        self, call: Call, options: Options, entry: _Entry, same_key: Sequence[Trace]
+    ) -> dict[str, Any]:
+        if not log.is_enabled():
+            return {}
+        function = self.__wrapped__
+        now = changes.describe(function, call, options)
+        if entry.advanced:
+            cause = f"it changes {', '.join(entry.advanced)}, which it also reads"
+        elif entry.left_constants and not same_key:
+            cause = "the last trace stored tensors, which this one captures"
+        else:
+            others = [trace for each in list(self._entries.values()) for trace in each.traces]
+            cause = changes.cause(function, call, now, same_key, others)
+        log.note(f"tracing {changes.title(function)}: {cause}", here())
+        return now
 
     def _entry_for(self, call: Call) -> _Entry:
         entries, key = self._entries, call.key
@@ -119,7 +160,7 @@ class Compiled:
         return entries[key]
 
 
-def _call_directly(
+def call_directly(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], receiver: Any
 ) -> Any:
     """Run the function's own code, with NumPy arguments as tensors as they would be in a trace."""
@@ -138,23 +179,3 @@ def _call_directly(
         if tensor._storage.node is not unwritten[key]:
             arrays[key][...] = tensor.numpy()
     return returned
-
-
-def compile(fn: Function) -> Function:
-    """`fn` as one program: its Python code runs at the first call, and is skipped after that.
-
-    It takes tensors and NumPy arrays, also in tuples, lists, dicts and dataclasses. Floats and ints
-    may change from call to call, and so may sizes once they have been seen to. If `fn` branches on
-    one of them, or a variable, global or attribute that it reads has changed, it is traced again.
-    Tensors that it reaches are read, and written back, at every call. Its other side effects happen
-    only while it is traced. Under `eager=True` it is simply called.
-
-    >>> @ty.compile
-    ... def scaled_sum(x, scale):
-    ...     return ty.sum(x) * scale
-    >>> scaled_sum(ty.ones(4), 0.5).item(), scaled_sum(np.arange(4.0), 2.0).item()
-    (2.0, 12.0)
-    """
-    if not callable(fn):
-        raise DTypeError(f"compile takes a function or a callable object, not {type(fn).__name__}")
-    return fn if isinstance(fn, Compiled) else cast(Function, Compiled(fn))

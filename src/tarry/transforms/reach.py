@@ -10,7 +10,7 @@ import collections
 import enum
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import (
     BuiltinMethodType,
     CellType,
@@ -53,15 +53,38 @@ class Slot(NamedTuple):
     """What the code calls it."""
     value: Any
 
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
+
+    @property
+    def is_writable(self) -> bool:
+        return self.read in (read_cell, getattr) or isinstance(self.holder, (dict, list))
+
+    def put(self, value: Any) -> None:
+        if value is MISSING:
+            if isinstance(self.holder, dict):
+                self.holder.pop(self.key, None)
+        elif self.read in (read_cell, getattr):
+            object.__setattr__(self.holder, self.key or "cell_contents", value)
+        elif self.is_writable:
+            self.holder[self.key] = value
+
 
 def _package(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 
 class Reach:
-    """The result of one search."""
+    """The result of one search. It passes over variables and attributes with `ignored` names."""
 
-    def __init__(self, function: Any, objects: Iterable[Any], takes_all: bool = False) -> None:
+    def __init__(
+        self,
+        function: Any,
+        objects: Iterable[Any],
+        ignored: Container[str] = (),
+        takes_all: bool = False,
+    ) -> None:
         self.slots: list[Slot] = []
         self.mappings: list[Mapping[Any, Any]] = []
         """Dicts of which every key and value counts."""
@@ -74,6 +97,13 @@ class Reach:
         self.tensors: list[Tensor] = []
         self.numbers: list[Symbolic] = []
         self.consulted: set[str] = set()
+        """The names that the user's code reads, other than to update them."""
+        self.skipped: set[tuple[int, Any]] = set()
+        """The places among `attributes` that were passed over."""
+        self.has_hidden_state = False
+        """Whether a function may remember a tensor where the search cannot see it."""
+        self._ignored = ignored
+        self._consulted_by_us: set[str] = set()
         self._names = {"__wrapped__"}
         self._is_reflective = takes_all
         self._home = _package(getattr(function, "__module__", None))
@@ -91,6 +121,10 @@ class Reach:
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
 
+    def may_read(self, name: Any) -> bool:
+        """Whether the value under a name could affect what the function computes."""
+        return self._is_reflective or name in self.consulted or name in self._consulted_by_us
+
     def _is_users(self, module_name: object) -> bool:
         package = _package(module_name)
         if package == "tarry" or package == self._home:
@@ -100,6 +134,8 @@ class Reach:
         return not is_installed and package not in sys.stdlib_module_names
 
     def _watch(self, read: Callable[..., Any], holder: Any, key: Any, name: Any) -> None:
+        if name in self._ignored:
+            return
         value = read(holder, key, MISSING)
         self.slots.append(Slot(read, holder, key, name, value))
         self._pending.append(value)
@@ -152,6 +188,7 @@ class Reach:
             mentioned = mentions(function.__code__)
             self._names |= mentioned.names
         if is_ours:
+            self._consulted_by_us |= mentioned.consulted
             return
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             self._watch(read_cell, cell, None, name)
@@ -180,6 +217,7 @@ class Reach:
 
     def _visit_object(self, value: Any) -> None:
         kind = type(value)
+        self.has_hidden_state |= hasattr(kind, "cache_info")
         if isinstance(value, (dict, MappingProxyType)):
             self.mappings.append(value)
             self._pending += value.values()
@@ -193,7 +231,11 @@ class Reach:
         namespace = getattr(value, "__dict__", None)
         if tree.opts_in(value):
             self.attributes.append(vars(value))
-            self._pending += vars(value).values()
+            for name, attribute in vars(value).items():
+                if name in self._ignored:
+                    self.skipped.add((id(vars(value)), name))
+                else:
+                    self._pending.append(attribute)
         elif isinstance(namespace, dict):
             is_record = kind.__name__.endswith("Namespace")
             self._namespaces.append((namespace, is_users or is_record, set()))
@@ -206,6 +248,19 @@ class Reach:
                 for name, member in vars(base).items():
                     if isinstance(member, MemberDescriptorType):
                         self._watch(getattr, value, name, name)
+
+
+def search(function: Any, objects: Iterable[Any], ignored: set[str]) -> Reach:
+    """All that `function` can reach. Names that its code turns out to read leave `ignored`."""
+    reach = Reach(function, objects, ignored)
+    while read := set(filter(reach.may_read, ignored)):
+        ignored -= read
+        reach = Reach(function, objects, ignored)
+    return reach
+
+
+def read_item(items: Any, position: int, default: Any) -> Any:
+    return items[position] if isinstance(items, list) and position < len(items) else default
 
 
 def read_cell(cell: CellType, _: None, default: Any) -> Any:

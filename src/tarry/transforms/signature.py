@@ -28,6 +28,8 @@ INT_LIMIT = 1 << 62
 
 _KEYED_BY_VALUE = (type(None), bool, int, str, bytes, complex, range, DType, Device, enum.Enum)
 
+_PLAIN = frozenset({Tensor, np.ndarray, int, float, bool})
+
 _storage = operator.attrgetter("_storage")
 
 
@@ -37,6 +39,7 @@ class Call:
     __slots__ = (
         "arrays",
         "floats",
+        "has_keywords",
         "integers",
         "key",
         "leaves",
@@ -51,9 +54,13 @@ class Call:
     def __init__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, receiver: Any = None
     ) -> None:
-        self.receiver = receiver
-        leaves, self.structure = self.flatten(args, kwargs)
-        self.leaves = leaves
+        self.receiver, self.has_keywords = receiver, bool(kwargs)
+        structure: tree.Structure
+        if kwargs or not _PLAIN.issuperset(map(type, args)):
+            leaves, structure = self.flatten(args, kwargs)
+        else:
+            leaves, structure = list(args), (tuple, (), (None,) * len(args))
+        self.leaves, self.structure = leaves, structure
         self.storages: dict[Storage, int] = {}
         """Each distinct storage, and its position among the inputs."""
         self.sizes: list[Any] = []
@@ -66,11 +73,11 @@ class Call:
         """Arguments that key the trace by identity."""
         self.arrays: dict[int, tuple[NDArray[Any], Tensor]] = {}
         """Each NumPy argument by identity, and the tensor that reads it in place."""
-        key: list[Any] = [self.structure, bool(kwargs), options]
+        key: list[Any] = [structure, self.has_keywords, options]
         tensors = []
         for place, leaf in enumerate(leaves):
             if type(leaf) is not Tensor:
-                key.append(place)
+                key.append((place,))
                 leaf = leaves[place] = self._admit(leaf, key, options)
                 if not isinstance(leaf, Tensor):
                     continue
@@ -89,15 +96,17 @@ class Call:
                 if view and views.is_reshape(shape, view) and _is_alone(storage, tensors):
                     shape = self.reshaped[storage] = leaf._shape
                     view = ()
-                key.append((storage.dtype, node.dtype, storage.device, len(shape)))
+                key += (len(shape), storage.dtype, node.dtype, storage.device)
                 sizes += shape
+            if leaf._names:
+                key.append(("names", leaf._names))
             for step in view:
                 sizes += step.shape
                 if type(step) is Window:
                     sizes += step.starts
                     key.append((Window, step.axes, step.steps, step.is_broadcast))
                 else:
-                    key.append((views.Reshape, len(step.shape)))
+                    key.append((type(step), len(step.shape), *step[1:]))
         self.key = tuple(key)
 
     def tensors(self) -> Iterator[tuple[Storage, Shape | None, View]]:
@@ -124,7 +133,7 @@ class Call:
 
     def _admit(self, leaf: Any, key: list[Any], options: Options) -> Any:
         """Note a leaf that is not a plain tensor, and return it as the function is to see it."""
-        if isinstance(leaf, (np.number, np.bool_, symbolic.Symbolic)):
+        if type(leaf) not in _PLAIN and isinstance(leaf, (np.number, np.bool_, symbolic.Symbolic)):
             leaf = symbolic.concrete(importing.weak(leaf))
         kind = type(leaf)
         if is_symbolic_int(leaf):
@@ -174,7 +183,8 @@ def _borrowed(array: NDArray[Any], device: Device) -> Tensor:
         array = array.transpose(order)
         view = views.extended(array.shape, (), views.rearranging(array.shape, views.inverse(order)))
     flags = array.flags
-    if type(array) is np.ndarray and flags.c_contiguous and flags.aligned and array.dtype.isnative:
+    is_readable = flags.c_contiguous and flags.aligned and array.dtype.isnative
+    if type(array) is np.ndarray and is_readable and not dtype.is_packed:
         node = build.data(Buffer.borrow(array), array.shape, dtype)
     else:
         node = importing.from_array(array, None)

@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tarry.core import sizes, tree
 from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.core.dtypes import DType
-from tarry.core.errors import ArgumentError, IndexingError, TraceError
+from tarry.core.errors import ArgumentError, Origin, ShapeError, TraceError
 from tarry.core.guards import Guards
 from tarry.core.sizes import Shape, Size, Symbol
 from tarry.frontend import record, views
-from tarry.frontend.storage import Storage, settle
+from tarry.frontend.storage import SharedStorage, Storage, settle, static
 from tarry.frontend.views import View
 from tarry.ir import build
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
-from tarry.ir.primitives import DATA
-from tarry.runtime.holders import is_sole_holder
-from tarry.runtime.programs import Prepared, prepare
+from tarry.ir.primitives import CHECK_INDEX, CONVERT, DATA, PARAMETER, RESHAPE
+from tarry.runtime.holders import sole_holders
+from tarry.runtime.programs import Prepared, index_error, prepare
 from tarry.transforms.signature import Call
 from tarry.transforms.snapshot import Snapshot
 
 # Programs for different sets of donated inputs that one trace keeps.
 MAX_PROGRAMS = 8
 
-_error = operator.attrgetter("error")
+_node = operator.attrgetter("node")
+
+_NONE: frozenset[int] = frozenset()
 
 Symbols = dict[Symbol, int]
+
+
+class RequirementError(ShapeError, IndexError):
+    """Sizes that were not known while tracing turn out not to suit an operation."""
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Size]], Any]:
@@ -78,6 +87,7 @@ class TensorResult(NamedTuple):
     view: View
     is_of_argument: bool
     """Whether the function reached its storage through an argument, rather than captured it."""
+    names: Any = None
 
 
 class NumberResult(NamedTuple):
@@ -99,7 +109,8 @@ class EarlyCheck(NamedTuple):
 class Trace:
     """The graph's inputs are the arguments' storages, the captured ones, and then the constants.
 
-    Its outputs are the fresh storages, and then the new values of the inputs that it writes.
+    Its outputs are the fresh storages, the new values of the inputs that it writes, and then the
+    sizes that it measures.
     """
 
     pattern: SizePattern
@@ -121,84 +132,159 @@ class Trace:
     early_checks: list[EarlyCheck]
     structure: tree.Structure
     results: list[TensorResult | NumberResult | FixedResult]
+    description: dict[str, Any] = field(default_factory=dict)
+    """The call that it was made from, if that was logged."""
+    audit: Callable[[Symbols], None] | None = None
+    """What a graph from a file must pass before it is run at these sizes."""
+    is_final: bool = False
+    """Whether it has one program for every call: see `finalise`."""
+    programs: dict[frozenset[int], Prepared] = field(default_factory=dict)
+    """By the inputs that they overwrite."""
     _captured_set: frozenset[Storage] = field(init=False)
-    _programs: dict[frozenset[int], Prepared] = field(init=False, default_factory=dict)
+    _overwritable: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
         self._captured_set = frozenset(self.captured)
+        # A call that can fail on what it measures must leave its inputs as they were.
+        can_fail = self.guards.late or any(
+            each.size.symbols & self.guards.measured for each in self.guards.conditions
+        )
+        self._overwritable = [] if can_fail else self.written
+
+    def moved_to(self, fresh: Snapshot) -> Trace | None:
+        """This trace on the tensors that the function reaches now, if they are laid out alike."""
+        moved = self.snapshot.moved_to(fresh)
+        if moved is None:
+            return None
+        snapshot, successors = moved
+        captured = [successors.get(each, each) for each in self.captured]
+        also_captured = [(k, successors.get(each, each)) for k, each in self.also_captured]
+        if len(set(captured)) < len(captured):
+            return None
+        return dataclasses.replace(
+            self, snapshot=snapshot, captured=captured, also_captured=also_captured
+        )
+
+    def finalise(self) -> None:
+        """Compile the one program. It overwrites what it writes, or else a copy made for it."""
+        settle(self.captured)
+        self.is_final = True
+        if self.graph.outputs:
+            self._prepare(frozenset(self._overwritable))
 
     def bind(self, call: Call) -> tuple[Symbols, list[Any]] | None:
-        """The values of the symbols and the host's numbers, if the arguments suit this trace."""
+        """The values of the symbols and the host's numbers, if this trace serves the call."""
         symbols = self.pattern.bind(call.sizes)
         if symbols is None:
             return None
-        if self.integers:
-            symbols.update(zip(self.integers, call.integers))
         if self.written and not self._captured_set.isdisjoint(call.storages):
             return None
         for position, storage in self.also_captured:
             if call.storages.get(storage) != position:
                 return None
-        numbers = self.guards.check(symbols, call.floats)
+        variables = self.snapshot.read()
+        if variables is None:
+            return None
+        integers, floats = call.integers, call.floats
+        if variables:
+            integers = integers + [each for each in variables if type(each) is int]
+            floats = floats + [each for each in variables if type(each) is float]
+        if integers:
+            symbols.update(zip(self.integers, integers))
+        numbers = self.guards.check(symbols, floats)
         return None if numbers is None else (symbols, numbers)
+
+    def require(self, symbols: Symbols) -> None:
+        """Raise if open sizes have values that the trace does not hold for."""
+        if condition := self.guards.broken(symbols):
+            involved = sorted(condition.size.symbols, key=repr)
+            values = " and ".join(f"{each} is {symbols[each]}" for each in involved)
+            counted = " (a count of selected elements)" * bool(self.guards.measured & {*involved})
+            source = self.guards.conditions[condition]
+            raise RequirementError(
+                f"the compiled function needs {condition}, and {values}{counted}",
+                origins=[Origin("that requirement", source)] if source else [],
+            )
+        if self.audit is not None:
+            self.audit(symbols)
 
     def run(self, call: Call, symbols: Symbols, numbers: list[Any]) -> Any:
         storages = [*call.storages, *self.captured]
-        if call.arrays and self.written:
-            self._check_arrays(call)
+        if self.written:
+            self._check_foreign_memory(call, storages)
+        if self.guards.measured:
+            symbols = _Measuring(symbols, self.require)
         if self.graph.outputs:
-            storages += self._compute(call, storages, symbols, numbers)
+            self._compute(call, storages, symbols, numbers)
         leaves: list[Any] = []
         for result in self.results:
             if type(result) is TensorResult:
-                storage, view = storages[result.storage], result.view
-                if call.arrays and result.is_of_argument:
-                    self._detach(call, storage)
+                position, view, is_of_argument, names = result
+                storage = storages[position]
                 if view and symbols:
                     view = views.with_sizes(view, lambda size: sizes.evaluate(size, symbols))
-                if result.is_of_argument and storage in call.reshaped:
-                    view = _after_reshape(storage, call.reshaped[storage], view)
-                leaves.append(record.tensor_on(storage, view))
+                if is_of_argument:
+                    self._detach(call, storage)
+                    if storage in call.reshaped:
+                        view = _after_reshape(storage, call.reshaped[storage], view)
+                tensor = record.tensor_on(storage, view)
+                tensor._names = names
+                leaves.append(tensor)
             else:
                 leaves.append(numbers[result.place] if type(result) is NumberResult else result[0])
         return leaves[0] if self.structure is None else tree.unflatten(self.structure, leaves)
 
     def _compute(
         self, call: Call, storages: list[Storage], symbols: Symbols, numbers: list[Any]
-    ) -> list[Storage]:
-        """Run the program, store what it writes, and return the fresh storages."""
-        if pending := [each for each in storages if each.node.primitive is not DATA]:
-            settle(pending)
-        donated = frozenset([each for each in self.written if is_sole_holder(storages[each].node)])
-        program = self._programs.get(donated) or self._prepare(donated)
-        if donated:
-            for position, check in self.early_checks:
-                _check_indices(storages[position].node, check, symbols)
+    ) -> None:
+        """Run the program, store what it writes, and add the fresh storages to `storages`."""
+        donated = self._donated(storages, symbols) if self._overwritable else _NONE
+        inputs = [node.payload for node in map(_node, storages) if node.primitive is DATA]
+        if len(inputs) < len(storages):
+            settle(storages)
+            inputs = [each.node.payload for each in storages]
+        inputs += self.constants
+        overwritten = donated
+        if self.is_final and len(donated) < len(self._overwritable):
+            overwritten = frozenset(self._overwritable)
+            for position in overwritten - donated:
+                inputs[position] = _copied(inputs[position])
+        program = self.programs.get(overwritten) or self._prepare(overwritten)
         scalars = self.scalars
         if self.computed_scalars:
             scalars = scalars.copy()
             for position, place in self.computed_scalars:
                 scalars[position] = numbers[place]
 
-        inputs = [each.node.payload for each in storages] + self.constants
         buffers = program.run(inputs, scalars, symbols)
 
-        if call.arrays:
-            # A result may be the very memory of a NumPy argument, which its owner can change.
-            buffers = [each if each.is_owned else _owned(each) for each in buffers]
+        if self.guards.late:
+            numbers[:] = self.guards.numbers(symbols, numbers[: self.guards.floats])
+        # A result may be the very memory of an argument, which its owner can change.
+        buffers = [each if each.is_owned else _copied(each) for each in buffers]
         if self.written:
             self._store(call, storages, buffers[len(self.fresh) :], donated)
-        for error in filter(None, map(_error, buffers)):
-            raise error.with_traceback(None)
-        return [
-            Storage(
-                build.data(buffer, _evaluated(shape, symbols) if symbols else shape, stored_dtype),
-                dtype,
-                self.device,
-                None,
+        for buffer in buffers:
+            if buffer.error is not None:
+                raise buffer.error.with_traceback(None)
+        for (shape, stored_dtype, dtype), buffer in zip(self.fresh, buffers):
+            node = build.data(
+                buffer, _evaluated(shape, symbols) if symbols else shape, stored_dtype
             )
-            for (shape, stored_dtype, dtype), buffer in zip(self.fresh, buffers)
-        ]
+            storages.append(Storage(node, dtype, self.device, None))
+
+    def _donated(self, storages: list[Storage], symbols: Symbols) -> frozenset[int]:
+        """The written inputs that nothing else can read, once they cannot be lost to an index."""
+        written = [storages[position] for position in self._overwritable]
+        is_alone = sole_holders(written)
+        if not all(is_alone):
+            settle(storages)  # A pending input may be all that holds an old value.
+            is_alone = sole_holders(written)
+        if any(is_alone):
+            for position, check in self.early_checks:
+                settle([storages[position]])
+                _check_indices(storages[position].node, check, symbols)
+        return frozenset(itertools.compress(self._overwritable, is_alone))
 
     def _store(
         self, call: Call, storages: list[Storage], buffers: list[Buffer], donated: frozenset[int]
@@ -216,29 +302,52 @@ class Trace:
 
     def _prepare(self, donated: frozenset[int]) -> Prepared:
         program = prepare(self.graph, self.device, donated)
-        self._programs = dict([*self._programs.items(), (donated, program)][-MAX_PROGRAMS:])
+        self.programs = dict([*self.programs.items(), (donated, program)][-MAX_PROGRAMS:])
         return program
 
-    def _check_arrays(self, call: Call) -> None:
-        """Refuse, before anything is written, a write that could not reach its NumPy array."""
-        for array, tensor in call.arrays.values():
-            if call.storages[tensor._storage] not in self.written:
-                continue
-            if not array.flags.writeable:
-                raise ArgumentError("the function writes to a NumPy argument that is read-only")
-            others = [other for other, _ in call.arrays.values() if other is not array]
-            if any(np.shares_memory(array, other) for other in others):
-                raise TraceError(
-                    "the function writes to a NumPy argument that overlaps another: pass views of "
-                    "one tensor instead, or a copy"
-                )
+    def _check_foreign_memory(self, call: Call, storages: list[Storage]) -> None:
+        """Refuse, before anything is written, a write that could not reach memory from outside."""
+        if not call.arrays and SharedStorage not in map(type, storages):
+            return
+        arrays = {k: each.memory for k, each in enumerate(storages) if each.memory is not None}
+        arrays |= {call.storages[x._storage]: array for array, x in call.arrays.values()}
+        check_foreign_writes(arrays, self.written)
 
     def _detach(self, call: Call, storage: Storage) -> None:
         """Give a NumPy argument's storage memory of its own, since a result outlives the call."""
         if any(tensor._storage is storage for _, tensor in call.arrays.values()):
             node = storage.node
-            storage.node = build.data(_owned(node.payload), node.shape, node.dtype)
+            storage.node = build.data(
+                node.payload if node.payload.is_owned else _copied(node.payload),
+                node.shape,
+                node.dtype,
+            )
             storage.device = self.array_device
+
+
+class _Measuring(dict[Symbol, int]):
+    """The symbols of a call. A program adds each size that it measures before using it."""
+
+    def __init__(self, symbols: Symbols, require: Callable[[Symbols], None]) -> None:
+        super().__init__(symbols)
+        self._require = require
+
+    def __setitem__(self, symbol: Symbol, value: int) -> None:
+        super().__setitem__(symbol, value)
+        self._require(self)
+
+
+def check_foreign_writes(arrays: Mapping[int, NDArray[Any]], written: Sequence[int]) -> None:
+    """Raise unless each written input among `arrays` can be written, and is seen by no other."""
+    for position in arrays.keys() & written:
+        array = arrays[position]
+        if not array.flags.writeable:
+            raise ArgumentError("the function writes to a NumPy array that is read-only")
+        if any(np.shares_memory(array, other) for k, other in arrays.items() if k != position):
+            raise TraceError(
+                "the function writes to a NumPy array that overlaps another: pass views of one "
+                "tensor instead, or a copy"
+            )
 
 
 def _after_reshape(storage: Storage, shape: Shape, view: View) -> View:
@@ -252,8 +361,8 @@ def _evaluated(shape: Shape, symbols: Mapping[Symbol, int]) -> Shape:
     return tuple([size if isinstance(size, int) else size.evaluate(symbols) for size in shape])
 
 
-def _owned(buffer: Buffer) -> Buffer:
-    if buffer.is_owned or buffer.error is not None:
+def _copied(buffer: Buffer) -> Buffer:
+    if buffer.error is not None:
         return buffer
     copy = Buffer.allocate(buffer.nbytes)
     np.asarray(copy)[...] = np.asarray(buffer)
@@ -263,11 +372,22 @@ def _owned(buffer: Buffer) -> Buffer:
 def _check_indices(indices: Node, check: Node, symbols: Symbols) -> None:
     if indices.payload.error is not None or not indices.payload.nbytes:
         return
-    values = indices.payload.array((-1,), indices.dtype)
-    extent, axis = sizes.evaluate(check.attributes[0], symbols), check.attributes[1]
+    values = indices.payload.array(static(indices.shape), indices.dtype)
+    extent = sizes.evaluate(check.attributes[0], symbols)
     for index in (values.item(),) if values.size == 1 else (int(values.max()), int(values.min())):
         if not -extent <= index < extent:
-            raise IndexingError(
-                f"index {index} is out of bounds for axis {axis} with size {extent}",
-                source=check.source,
-            )
+            raise index_error(check, index, extent, check.source)
+
+
+def early_checks(graph: Graph, inputs: int, measured: set[Symbol]) -> list[EarlyCheck]:
+    found = []
+    for check in graph.nodes:
+        if check.primitive is CHECK_INDEX and not sizes.symbols_of(check.attributes[0]) & measured:
+            (node,) = check.operands
+            while node.primitive is RESHAPE or (
+                node.primitive is CONVERT and node.operands[0].dtype.bits < node.dtype.bits == 64
+            ):
+                (node,) = node.operands
+            if node.primitive is PARAMETER and node.payload < inputs and node.dtype.is_integer:
+                found.append(EarlyCheck(node.payload, check))
+    return found

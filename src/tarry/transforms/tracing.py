@@ -4,63 +4,76 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from tarry.core import guards, sizes, tree
-from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.core.errors import DeviceError, TraceError
 from tarry.core.metrics import counters
 from tarry.core.options import current
-from tarry.core.sizes import Expression, Size, Symbol
+from tarry.core.sizes import Size, Symbol
 from tarry.frontend import record, symbolic
-from tarry.frontend.storage import HostNumber, Recording, Storage, depends_on_call, resolve
+from tarry.frontend.storage import Recording, Storage, depends_on_call, resolve
 from tarry.frontend.symbolic import Symbolic, SymbolicFloat, SymbolicInt
 from tarry.frontend.tensor import Tensor
 from tarry.frontend.views import is_static
-from tarry.ir import build
-from tarry.ir.graph import Graph, in_order
-from tarry.ir.node import Node
-from tarry.ir.primitives import CHECK_INDEX, CONVERT, DATA, PARAMETER, RESHAPE, SCALAR, SLICE
-from tarry.runtime.evaluate import graph_lock
-from tarry.transforms import signature, snapshot
-from tarry.transforms.reach import ATOMS, Reach
+from tarry.transforms import extrema, signature
+from tarry.transforms.assembly import Assembly
+from tarry.transforms.reach import ATOMS, MISSING, Reach, Slot, search
 from tarry.transforms.signature import Call
-from tarry.transforms.snapshot import Bindings, Snapshot
+from tarry.transforms.snapshot import Bindings, Snapshot, is_inert
 from tarry.transforms.trace import (
-    EarlyCheck,
     FixedResult,
     Fresh,
     NumberResult,
     SizePattern,
     TensorResult,
     Trace,
+    early_checks,
 )
 
 
 class Outcome(NamedTuple):
     trace: Trace
-    is_repeatable: bool
-    """False if the function changed state that it also reads, so the next call may go otherwise."""
+    advanced: list[str]
+    """What the function changed and also reads. If anything, the next call may go otherwise."""
     left_constants: bool
     """Whether it stored tensors that it made. A later trace would capture them instead."""
 
 
 def trace(
-    function: Callable[..., Any], call: Call, general: Sequence[Size], has_keywords: bool
+    function: Callable[..., Any],
+    call: Call,
+    general: Sequence[Size],
+    ignored: set[str],
+    variables: Sequence[Slot] = (),
+    declared: Sequence[Symbol] | None = None,
 ) -> Outcome:
-    """Trace `function` for `call`, with `general` in place of the call's sizes."""
+    """Trace `function` for `call`, with `general` in place of the call's sizes.
+
+    `ignored` has the names of the function's counters and logs, and gains any that turn up. The
+    numbers in `variables` become run-time values. `declared` has the symbols of the int arguments,
+    and makes those and the sizes open.
+    """
     counters.traces += 1
-    before = Reach(function, call.objects)
+    before = search(function, call.objects, ignored)
     bindings = Bindings(before)
     array_device = _device_for_arrays(call, before)
     recording = Recording()
+    integers: list[Symbol] = []
     try:
-        with guards.noting(recording):
-            leaves, integers = _stand_ins(call, general, recording, array_device)
+        with guards.noting(recording), ExitStack() as stack:
+            recording.on_open = lambda: stack.enter_context(extrema.on_open_sizes())
+            if declared is not None:
+                recording.open.update(declared, *map(sizes.symbols_of, general))
+                recording.on_open()
+            leaves = _stand_ins(call, general, recording, array_device, integers, declared)
+            numbers = [_number(slot.value, recording, integers) for slot in variables]
+            replaced = stack.enter_context(_standing_in(variables, numbers))
             passed = tree.unflatten(call.structure, leaves)
-            args, kwargs = passed if has_keywords else (passed, {})
+            args, kwargs = passed if call.has_keywords else (passed, {})
             returned = function(*args, **kwargs)
             now, structure = call.flatten(args, kwargs)
             if structure != call.structure or not all(map(operator.is_, now, leaves)):
@@ -74,7 +87,7 @@ def trace(
         _undo_leaks(bindings, recording)
         raise
     finally:
-        recording.is_open = False
+        recording.is_open, recording.on_open = False, None
     if leaked := _undo_leaks(bindings, recording):
         name, tensor = leaked[0]
         raise TraceError(
@@ -83,22 +96,34 @@ def trace(
             origins=record.origins(("that tensor", tensor)),
         )
 
-    after = Reach(function, call.objects)
+    after = search(function, call.objects, ignored)
     stored = [x for x in after.tensors if x._storage.recording is recording]
-    is_repeatable = not any(depends_on_call(x._storage.node) for x in stored) and not any(
-        slot.name in after.consulted for slot, _ in bindings.rebound()
-    )
+    changed = bindings.altered() + [
+        (slot.name, is_inert(slot.value) and is_inert(new)) for slot, new in bindings.rebound()
+    ]
+    advanced = replaced + [name for name, _ in changed if name in after.consulted]
+    if any(depends_on_call(x._storage.node) for x in stored):
+        advanced.append("a collection of tensors")
+    # Left in the snapshot, a count of traces would make each trace the end of all the others.
+    noise = {name for name, _ in changed if isinstance(name, str) and not after.may_read(name)}
+    noise -= {name for name, was_inert in changed if not was_inert}
+    noise -= {slot.name for slot in variables}
+    if noise and not (advanced or stored):
+        ignored |= noise
+        after = search(function, call.objects, ignored)
+
     _settle_doubts(recording, outputs.storages)
     inputs = list(recording.shadows)
     dirty = set(recording.writes)
     written = [place for place, each in enumerate(inputs) if recording.shadows[each] in dirty]
     computed = [*outputs.fresh, *(recording.shadows[inputs[place]] for place in written)]
-    program = _Program([each.node for each in computed], len(inputs), recording.solved())
+    measures = [node for _, node in recording.measures.values()]
+    program = Assembly([*(each.node for each in computed), *measures], len(inputs), recording)
     made = Trace(
         pattern=SizePattern(general),
         integers=integers,
         guards=recording.detached(),
-        snapshot=Snapshot(after),
+        snapshot=Snapshot(after, () if advanced else variables),
         captured=inputs[len(call.storages) :],
         also_captured=[
             (k, each) for each, k in call.storages.items() if each in recording.captured
@@ -107,15 +132,31 @@ def trace(
         scalars=program.scalars,
         computed_scalars=program.computed_scalars,
         graph=program.graph,
-        device=_one_device(computed),
+        device=_one_device(computed or (inputs if measures else ())),
         array_device=array_device,
         fresh=[Fresh(each.node.shape, each.node.dtype, each.dtype) for each in outputs.fresh],
         written=written,
-        early_checks=_early_checks(program.graph, len(inputs)),
+        early_checks=early_checks(program.graph, len(inputs), recording.measured),
         structure=outputs.structure,
         results=outputs.results,
     )
-    return Outcome(made, is_repeatable, bool(stored))
+    return Outcome(made, list(dict.fromkeys(map(str, advanced))), bool(stored))
+
+
+@contextmanager
+def _standing_in(variables: Sequence[Slot], numbers: Sequence[Any]) -> Iterator[list[str]]:
+    """Put symbolic numbers in their places for a while. Gives the names of any it loses."""
+    replaced: list[str] = []
+    try:
+        for slot, number in zip(variables, numbers):
+            slot.put(number)
+        yield replaced
+    finally:
+        for slot, number in zip(variables, numbers):
+            if slot.read(slot.holder, slot.key, MISSING) is number:
+                slot.put(slot.value)
+            else:
+                replaced.append(slot.name)
 
 
 def _device_for_arrays(call: Call, reach: Reach) -> Device:
@@ -135,30 +176,50 @@ def _one_device(storages: Sequence[Storage]) -> Device:
 
 
 def _stand_ins(
-    call: Call, general: Sequence[Size], recording: Recording, array_device: Device
-) -> tuple[list[Any], list[Symbol]]:
-    """What the function is passed for each leaf, and the symbols of its int arguments."""
+    call: Call,
+    general: Sequence[Size],
+    recording: Recording,
+    array_device: Device,
+    integers: list[Symbol],
+    declared: Sequence[Symbol] | None,
+) -> list[Any]:
+    """What the function is passed for each leaf. The symbols of its ints go into `integers`."""
     shapes, views = signature.resized(call, general)
     for storage, shape in shapes.items():
         recording.shadow(storage, shape)
     for _, tensor in call.arrays.values():
         recording.shadows[tensor._storage].device = array_device
     supply = iter(views)
-    leaves, integers = [], list[Symbol]()
+    leaves = []
     for leaf in call.leaves:
         if isinstance(leaf, Tensor):
             stand_in = record.tensor_on(recording.shadows[leaf._storage], next(supply))
-            stand_in.name, stand_in._source = leaf.name, leaf._source
+            stand_in.name, stand_in._source, stand_in._names = leaf.name, leaf._source, leaf._names
             leaf = stand_in
+        elif declared is not None:
+            integers.append(declared[len(integers)])
+            leaf = SymbolicInt(integers[-1], recording)
         elif signature.is_symbolic_int(leaf):
             # The sign is part of the key.
             low, high = (-math.inf, -1) if leaf < 0 else (0, math.inf)
-            integers.append(Symbol(f"i{len(integers)}", low, high, hint=leaf))
-            leaf = SymbolicInt(integers[-1], recording)
+            leaf = _number(leaf, recording, integers, low, high)
         elif type(leaf) is float:
-            leaf = SymbolicFloat(recording.argument(), leaf, recording)
+            leaf = _number(leaf, recording, integers)
         leaves.append(leaf)
-    return leaves, integers
+    return leaves
+
+
+def _number(
+    value: Any,
+    recording: Recording,
+    integers: list[Symbol],
+    low: float = -math.inf,
+    high: float = math.inf,
+) -> Symbolic:
+    if type(value) is float:
+        return SymbolicFloat(recording.argument(), value, recording)
+    integers.append(Symbol(f"i{len(integers)}", low, high, hint=value))
+    return SymbolicInt(integers[-1], recording)
 
 
 def _traced_in(value: Any, recording: Recording) -> list[Tensor]:
@@ -176,8 +237,10 @@ def _undo_leaks(bindings: Bindings, recording: Recording) -> list[tuple[Any, Ten
     leaked = []
     for slot, value in bindings.rebound():
         if tensors := _traced_in(value, recording):
-            snapshot.restore(slot)
+            slot.put(slot.value)
             leaked.append((slot.name, tensors[0]))
+        elif isinstance(value, Symbolic) and not value.is_open:
+            slot.put(value.value)
     return leaked
 
 
@@ -196,10 +259,9 @@ class _Outputs:
         self.results: list[TensorResult | NumberResult | FixedResult] = []
         for leaf, cell in zip(map(symbolic.current, leaves), cells):
             if cell is not None:
+                is_of_argument = leaf._storage is cell and cell in shadows
                 self.results.append(
-                    TensorResult(
-                        positions[cell], leaf._view, leaf._storage is cell and cell in shadows
-                    )
+                    TensorResult(positions[cell], leaf._view, is_of_argument, leaf._names)
                 )
             elif isinstance(leaf, Symbolic):
                 self.results.append(NumberResult(leaf.place))
@@ -235,54 +297,3 @@ def _settle_doubts(recording: Recording, returned: Sequence[Storage]) -> None:
         is_shared = doubt.source is doubt.result or escapes > 1 or not inputs.isdisjoint(group)
         if (escapes and is_shared) or not group.isdisjoint(recording.writes[doubt.writes_before :]):
             recording.conditions |= doubt.guards.conditions
-
-
-class _Program:
-    """Recorded nodes as a graph: data becomes further inputs, and scalars get their positions."""
-
-    def __init__(self, outputs: Sequence[Node], inputs: int, known: Mapping[Symbol, Size]) -> None:
-        self.constants: list[Buffer] = []
-        self.scalars: list[Any] = []
-        self.computed_scalars: list[tuple[int, int]] = []
-        copies: dict[Node, Node] = {}
-        with graph_lock():
-            for node in in_order(outputs):
-                copy = node.with_operands(tuple([copies[each] for each in node.operands]))
-                if known:
-                    copy.shape = _substituted(node.shape, known)
-                    copy.attributes = _substituted(node.attributes, known)
-                if node.primitive is DATA:
-                    copy = build.parameter(inputs + len(self.constants), node.shape, node.dtype)
-                    self.constants.append(node.payload)
-                elif node.primitive is SCALAR:
-                    copy.payload = len(self.scalars)
-                    self.scalars.append(node.payload)
-                    if isinstance(node.payload, HostNumber):
-                        self.computed_scalars.append((copy.payload, node.payload.place))
-                elif node.primitive is SLICE:
-                    # One that only respelled a shape has nothing left to do.
-                    starts, steps = copy.attributes
-                    copy = build.slice_(copy.operands[0], starts, steps, copy.shape)
-                    copy.source = copy.source or node.source
-                copies[node] = copy
-        self.graph = Graph.of(copies[node] for node in outputs)
-
-
-def _substituted(value: Any, known: Mapping[Symbol, Size]) -> Any:
-    if type(value) is tuple:
-        return tuple([_substituted(part, known) for part in value])
-    return sizes.substitute(value, known) if isinstance(value, Expression) else value
-
-
-def _early_checks(graph: Graph, inputs: int) -> list[EarlyCheck]:
-    found = []
-    for check in graph.nodes:
-        if check.primitive is CHECK_INDEX:
-            (node,) = check.operands
-            while node.primitive is RESHAPE or (
-                node.primitive is CONVERT and node.operands[0].dtype.bits < node.dtype.bits == 64
-            ):
-                (node,) = node.operands
-            if node.primitive is PARAMETER and node.payload < inputs and node.dtype.is_integer:
-                found.append(EarlyCheck(node.payload, check))
-    return found
