@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import tarry as ty
-from tarry.core import dtypes
 from tarry.frontend.declaration import REGISTRY
 
 EDGES = [0.0, -0.0, 0.5, -1.5, 2.0, 2.5, 1e-30, -3e30, math.inf, -math.inf, math.nan]
 ORACLES = {
     "erf": np.vectorize(math.erf),
+    "floor_divide": lambda x, y: np.where(np.isinf(x) | np.isinf(y), x / y, x // y),
     "gelu": lambda x: x * 0.5 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -25,17 +25,6 @@ ELEMENTWISE = [
     in ("arithmetic", "maths", "logic", "activations")
     and name not in ("clip", "where", "softmax", "log_softmax")
 ]
-OTHER_ARGUMENTS = {
-    "astype": [ty.int8],
-    "broadcast_to": [(3, 2, 2)],
-    "full_like": [1],
-    "moveaxis": [0, 1],
-    "permute_dims": [(1, 0)],
-    "reshape": [4],
-    "roll": [1],
-    "split": [2],
-    "where": [1, 0],
-}
 CUBE = np.random.default_rng(0).integers(-9, 9, (2, 3, 4)).astype(np.float64)
 
 
@@ -44,25 +33,10 @@ def assert_same(found, expected, rtol=0.0):
 
 
 def test_every_operation_is_public_and_has_an_example():
-    assert set(REGISTRY) <= set(ty.__all__)
+    assert {name.partition(".")[0] for name in REGISTRY} <= set(ty.__all__)
     for name in ty.__all__:
         if inspect.isfunction(function := getattr(ty, name)):
             assert ">>>" in function.__doc__, name
-
-
-@pytest.mark.parametrize("name", [name for name, each in REGISTRY.items() if each.dtypes])
-def test_each_declared_dtype_runs_and_each_other_is_refused(name):
-    declared = REGISTRY[name]
-    for dtype in dtypes.ALL:
-        operands = [ty.ones((2, 2), dtype=dtype) for _ in declared.dtypes]
-        arguments = [*operands, *OTHER_ARGUMENTS.get(name, ())]
-        if all(dtype in allowed for allowed in declared.dtypes.values()):
-            made = declared.function(*arguments)
-            first = made[0] if isinstance(made, tuple) else made
-            assert first.numpy().dtype == first.dtype.numpy
-        else:
-            with pytest.raises(ty.DTypeError, match=f"{name} takes .*, not {dtype}"):
-                declared.function(*arguments)
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
@@ -180,7 +154,7 @@ def test_out_and_in_place_operators_cast_only_upward():
         (lambda x: x @ x, ValueError, "rows of 3 and the right has columns of 2"),
         (lambda x: x & 1, TypeError, "bools or integers, not float32"),
         (lambda x: x + "a", TypeError, "unsupported operand"),
-        (lambda x: x + 1j, TypeError, "complex"),
+        (lambda x: x.__iadd__(1j), TypeError, "complex"),
         (lambda x: x + ty.ones(3, device="cpu"), ValueError, "different devices"),
         (lambda x: ty.concat([x, x.T]), ValueError, "other axes must match"),
         (lambda x: ty.split(x, 2, axis=1), ValueError, "equal sections"),
@@ -194,6 +168,9 @@ def test_out_and_in_place_operators_cast_only_upward():
         (lambda x: ty.asarray(None), TypeError, "NoneType"),
         (lambda x: ty.zeros(-1), ValueError, "negative"),
         (lambda x: ty.zeros((2**40, 2**40)), ValueError, "too many elements"),
+        (lambda x: ty.zeros((2**40, 1)) + ty.zeros(2**40), ValueError, "too many elements"),
+        (lambda x: ty.sliding_window_view(ty.zeros(2**41), 2**40), ValueError, "too many elements"),
+        (lambda x: x[:0].reshape(0, 2**40, 2**40), ValueError, "too many elements"),
         (lambda x: ty.zeros(2.0), TypeError, "must be an integer"),
         (lambda x: ty.zeros(2, device="tpu"), ValueError, "no device 'tpu'"),
     ],

@@ -51,10 +51,11 @@ def test_narrow_storage_costs_nothing_and_rounds_writes():
 
 def test_a_chain_that_is_never_read_is_flushed():
     x = ty.zeros(2)
-    for _ in range(storage.MAX_DEPTH + 10):
+    steps = int(storage.MAX_DEPTH * storage.MAX_OVERLOAD) + 10
+    for _ in range(steps):
         x = x + 1
-    assert x._storage.node.depth < 20
-    assert x.tolist() == [storage.MAX_DEPTH + 10] * 2
+    assert x._storage.node.depth < storage.MAX_DEPTH
+    assert x.tolist() == [steps] * 2
 
 
 def test_sync_computes_this_threads_work_and_raises_its_errors_once():
@@ -106,7 +107,7 @@ def test_a_chain_that_holds_much_data_is_flushed_sooner(monkeypatch):
     total = ty.zeros(1000).eval()
     for _ in range(200):
         total += np.ones(1000, np.float32)
-        assert total._storage.node.depth <= storage.MAX_LADEN_DEPTH
+        assert total._storage.node.depth <= storage.MAX_LADEN_DEPTH * storage.MAX_OVERLOAD
     assert total[0].item() == 200
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.core import dtypes, guards, sizes
+from tarry.core import dtypes, guards
 from tarry.core.device import Device
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
@@ -75,9 +76,13 @@ def shape(value: Any) -> Shape:
     found = extents(value)
     if not all(guards.at_most(0, each) for each in found):
         raise ShapeError(f"the shape {static(found)} has a negative size")
-    if sizes.hint(sizes.product(each or 1 for each in static(found))) > MAX_ELEMENTS:
-        raise ShapeError(f"the shape {static(found)} has too many elements for any memory")
+    check_size(found)
     return found
+
+
+def check_size(shape: Shape) -> None:
+    if math.prod([each or 1 for each in static(shape)]) >= MAX_ELEMENTS:
+        raise ShapeError(f"the shape {static(shape)} has too many elements for any memory")
 
 
 def _named_axis(name: str, x: Tensor, added: int) -> int:

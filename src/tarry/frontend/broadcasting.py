@@ -8,7 +8,7 @@ from typing import Any
 from tarry.core import guards
 from tarry.core.errors import ShapeError
 from tarry.core.sizes import Shape, Size
-from tarry.frontend import layout, record, views
+from tarry.frontend import arguments, layout, record, views
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
@@ -49,6 +49,7 @@ def common_shape(shapes: Sequence[Shape], action: str, operands: Sequence[Any]) 
                     origins=record.operand_origins(operands),
                 )
         common = tuple([size for size in met if size is not None])
+        arguments.check_size(common)
     return common
 
 

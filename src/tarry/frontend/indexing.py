@@ -215,6 +215,7 @@ def _gathered(x: Tensor, table: Node, positions: Sequence[Node], axes: Sequence[
     # Looking up before widening touches only the rows that are wanted.
     node = build.gather(table, positions, tuple(axes))
     arguments.check_rank(len(node.shape))
+    arguments.check_size(node.shape)
     return record.result(build.convert(node, x.dtype), x.device)
 
 

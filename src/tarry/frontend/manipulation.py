@@ -60,6 +60,8 @@ def reshape(x: Tensor, /, shape: ShapeLike, *, copy: bool | None = None) -> Tens
     [[0, 1], [2, 3]]
     """
     new = _completed(x, arguments.extents(shape))
+    if 0 in new:
+        arguments.check_size(new)
 
     def copied() -> Tensor:
         if copy is False:
@@ -194,6 +196,7 @@ def sliding_window_view(x: Tensor, /, window_shape: ShapeLike, axis: Axes = None
                 x,
             )
         shape = (*old[:along], old[along] - window + 1, *old[along + 1 :], window)
+        arguments.check_size(shape)
         if window == 0:
             made = record.result(build.constant(0, shape, x.dtype), x.device)
         elif window == 1:
@@ -275,7 +278,10 @@ def broadcast_to(x: Tensor, /, shape: ShapeLike) -> Tensor:
             "last axis, each size must match or be 1",
             x,
         )
-    return record.viewed(x, window)
+    made = record.viewed(x, window)
+    if x._names:
+        made._names = naming.unified([x], len(target))
+    return made
 
 
 def _tensors(arrays: Any, action: str) -> list[Tensor]:
@@ -353,6 +359,7 @@ def _joined(tensors: Sequence[Tensor], axis: int, action: str) -> Tensor:
         parts.append(fit(record.read(x, dtype), shape))
     filled = [part for part in parts if part.shape[axis] != 0]
     made = record.result(build.concat(filled or parts[:1], axis), first.device)
+    arguments.check_size(made._shape)
     made._names = naming.unified(tensors, first.ndim)
     return made
 
@@ -369,7 +376,8 @@ def concat(arrays: Sequence[Tensor], /, axis: Axis | None = 0) -> Tensor:
         raise ArgumentError("concat needs at least one tensor")
     if axis is None:
         tensors, axis = [reshape(x, -1) for x in tensors], 0
-    return _joined(tensors, arguments.axis(axis, tensors[0]), "concatenate")
+    named = next((x for x in tensors if isinstance(axis, str) and axis in x.axis_names), tensors[0])
+    return _joined(tensors, arguments.axis(axis, named), "concatenate")
 
 
 @operation()

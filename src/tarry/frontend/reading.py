@@ -143,6 +143,11 @@ def eval(*trees: Any) -> None:
         storage.settle([resolve(x._storage) for x in tensors_in(trees)])
 
 
+def eval_one(x: Tensor) -> None:
+    if storage.active_recording() is None and not storage.is_paused():
+        storage.settle([resolve(x._storage)])
+
+
 def sync() -> None:
     """Compute all that this thread has pending, and raise any index error that turns up.
 

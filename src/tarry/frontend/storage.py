@@ -20,6 +20,7 @@ from tarry.core.errors import ArgumentError, Origin, TraceError
 from tarry.core.guards import Guards
 from tarry.core.options import current
 from tarry.core.sizes import Expression, Shape
+from tarry.core.source import Source
 from tarry.frontend.views import fit as fit
 from tarry.ir import build
 from tarry.ir.graph import in_order
@@ -29,6 +30,10 @@ from tarry.runtime.evaluate import evaluate, graph_lock
 
 # A chain this long is evaluated unasked, so that a loop that never reads stays bounded.
 MAX_DEPTH = 2000
+# Nor may its steps be so wide that this many results come with nothing evaluated.
+MAX_RESULTS = 4000
+# How far past a limit to wait for the instruction at which the last flush came.
+MAX_OVERLOAD = 1.5
 # Once this much data has come in with nothing evaluated, a far shorter chain is: each of its
 # steps may be all that holds an array.
 MAX_IMPORTED_BYTES = 256 << 20
@@ -220,6 +225,8 @@ class _Pending(threading.local):
         self.references: list[weakref.ref[Storage]] = []
         self.limit = 1024
         self.imported_bytes = 0
+        self.results = 0
+        self.flushed_at: Source | None = None
         self.loans: dict[weakref.ref[Loan], int] = {}
         """The loans that are out, and how many results each has seen made."""
         self.is_paused = False
@@ -302,14 +309,23 @@ def changed(storage: Storage, eager: bool) -> None:
         pending.prune()
     if pending.loans:
         _end_dependence(storage)
-    depth = storage.node.depth
-    if eager or (
-        depth > MAX_LADEN_DEPTH
-        and (depth > MAX_DEPTH or pending.imported_bytes > MAX_IMPORTED_BYTES)
-    ):
+    pending.results += 1
+    if eager:
         settle([storage])
-        if eager:
-            raise_error_of(storage)
+        raise_error_of(storage)
+    elif storage.node.depth > MAX_LADEN_DEPTH and _is_due(storage):
+        pending.flushed_at = storage.node.source
+        settle([storage])
+
+
+def _is_due(storage: Storage) -> bool:
+    """Whether to flush here. A loop is cut at one instruction, so its pieces are one program."""
+    load = max(
+        storage.node.depth / MAX_DEPTH,
+        _pending.results / MAX_RESULTS,
+        _pending.imported_bytes / MAX_IMPORTED_BYTES,
+    )
+    return load > 1 and (load > MAX_OVERLOAD or _pending.flushed_at in (None, storage.node.source))
 
 
 def _copied(buffer: Buffer) -> Buffer:
@@ -370,7 +386,7 @@ def _element_source(node: Node) -> tuple[Node, Shape] | None:
 
 def settle(storages: Iterable[Storage]) -> None:
     """Give each storage its value. None may depend on a compiled function's inputs."""
-    _pending.imported_bytes = 0
+    _pending.imported_bytes = _pending.results = 0
     with graph_lock():
         _settle(_with_companions(storages) if _companions else storages)
 

@@ -135,7 +135,7 @@ class Tensor:
 
     def eval(self) -> Tensor:
         """Compute the values now, and return this tensor."""
-        reading.eval(self)
+        reading.eval_one(self)
         return self
 
     def numpy(self) -> NDArray[Any]:

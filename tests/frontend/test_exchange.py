@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+import tarry as ty
+
+GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.exp,
+        np.conjugate,
+        np.transpose,
+        lambda x: np.mean(x, axis=0),
+        lambda x: np.std(x, ddof=1),
+        lambda x: np.argmax(x, 1),
+        lambda x: np.sum(x, axis=0, dtype=np.float64, keepdims=True),
+        lambda x: GRID.T @ x,
+        lambda x: np.float32(2) ** x,
+    ],
+)
+def test_numpy_calls_that_tarry_has_stay_lazy(function):
+    before = ty.metrics()
+    found = function(ty.asarray(GRID) + 0)
+    assert isinstance(found, ty.Tensor) and (ty.metrics() - before).programs_run == 0
+    np.testing.assert_allclose(found.numpy(), function(GRID), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    "function", [np.median, np.cbrt, np.add.reduce, lambda x: np.reshape(x, 6, order="F")]
+)
+def test_other_numpy_calls_read_a_snapshot(function):
+    np.testing.assert_array_equal(function(ty.asarray(GRID) + 0), function(GRID), strict=True)
+
+
+@pytest.mark.peers
+def test_pandas_reads_tensors():
+    import pandas as pd
+
+    x = ty.asarray(GRID) + 0
+    pd.testing.assert_frame_equal(pd.DataFrame(x), pd.DataFrame(GRID))
+    pd.testing.assert_series_equal(pd.Series(x[0]) + x[1], pd.Series(GRID[0]) + GRID[1])
+
+
+@pytest.mark.peers
+def test_matplotlib_draws_tensors_as_it_draws_arrays():
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    def pixels(x):
+        canvas = FigureCanvasAgg(Figure((2, 2)))
+        axes = canvas.figure.subplots()
+        axes.imshow(x)
+        axes.plot(x[0], x[1])
+        axes.scatter(x[1], x[0], c=x[0])
+        canvas.draw()
+        return np.asarray(canvas.buffer_rgba())
+
+    np.testing.assert_array_equal(pixels(ty.asarray(GRID) + 0), pixels(GRID))
