@@ -78,10 +78,13 @@ class DiskCache:
 
     def clear(self) -> tuple[int, int]:
         """Remove the cache's own files and no others. Returns their number and their bytes."""
-        usage = self.usage()
+        files = size = 0
         for shard in self._shards():
-            _trim(shard, -1)
-        return usage
+            for _, nbytes, path in _files(shard):
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+                    files, size = files + 1, size + nbytes
+        return files, size
 
     def _shards(self) -> Iterator[Path]:
         return self._kernels.glob("[0-9a-f][0-9a-f]")

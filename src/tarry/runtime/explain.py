@@ -12,7 +12,7 @@ from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
 from tarry.ir.printer import format_graph, format_type
 from tarry.passes.index_checks import expose_index_ranges
-from tarry.runtime import holders, picture
+from tarry.runtime import holders
 from tarry.runtime.backends import KINDS, backend_for
 from tarry.runtime.evaluate import graph_lock
 from tarry.runtime.outline import Job, outline
@@ -67,6 +67,8 @@ def _check_stage(stage: str, device: Device) -> None:
 
 def _explained(job: Job, stage: str, names: Mapping[int, str]) -> Explanation:
     if stage in ("kernels", "html"):
+        from tarry.runtime import picture  # Deferred: `import tarry` must be quick.
+
         found, wording = outline(job.with_sources()), Wording()
         page = picture.page(found, wording, names)
         explanation = Explanation(page if stage == "html" else wording.text(found))

@@ -105,9 +105,15 @@ def _whole(node: Node) -> Traffic:
     return Traffic(node, node.dtype, count, count)
 
 
+def instruction(source: Source | None) -> Hashable:
+    """A key for `source`. Code objects compare equal even if they are from different files."""
+    return source and (id(source.code), source.offset)
+
+
 def sources_of(kernel: KernelFacts) -> list[Source]:
     """One for each line, in order."""
-    found = {(each.file, each.line): each for node in kernel.nodes if (each := node.source)}
+    sources = {instruction(node.source): node.source for node in kernel.nodes if node.source}
+    found = {(each.file, each.line): each for each in sources.values()}
     return [found[place] for place in sorted(found)]
 
 

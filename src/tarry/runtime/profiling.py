@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from tarry.backends.facts import KernelFacts
 from tarry.core.errors import ArgumentError, FileError
 from tarry.core.sizes import Symbol
 from tarry.core.source import Source
-from tarry.runtime.outline import Job, bytes_moved, outline, sources_of, value_of
+from tarry.runtime.outline import Job, bytes_moved, instruction, outline, sources_of, value_of
 from tarry.runtime.wording import actions, counted
 
 _active: ContextVar[tuple[Profile, ...]] = ContextVar("tarry.profiles", default=())
@@ -77,6 +75,8 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, for Perfetto or chrome://tracing."""
+        import json  # Deferred: `import tarry` must be quick.
+
         events = [
             {
                 "name": " ".join([*lines[:1], operations]),
@@ -95,7 +95,8 @@ class Profile:
             for run, kernel, (lines, operations), start, end in self._launches()
         ]
         try:
-            Path(path).write_text(json.dumps({"traceEvents": events}), encoding="ascii")
+            with open(os.fspath(path), "w", encoding="ascii") as file:
+                json.dump({"traceEvents": events}, file)
         except OSError as error:
             raise FileError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
 
@@ -124,7 +125,7 @@ class Profile:
         # Programs are scheduled again here, so that they need keep nothing for a profile's sake.
         rows: dict[Hashable, list[tuple[tuple[str, ...], str]]] = {}
         for run in self._runs:
-            key = (run.job, run.sources)
+            key = (run.job, run.sources and tuple(map(instruction, run.sources)))
             if key not in self._kernels:
                 self._kernels[key] = outline(run.job.with_sources(run.sources)).kernels
             kernels = self._kernels[key]

@@ -27,8 +27,6 @@ from tarry.runtime.outline import Job
 from tarry.runtime.pipeline import Pipeline
 from tarry.runtime.segments import needs_host
 
-__all__ = ["Prepared", "index_error", "prepare"]
-
 
 def prepare(
     graph: Graph, device: Device, donated: frozenset[int] = frozenset(), cause: str | None = None
