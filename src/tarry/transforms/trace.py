@@ -26,8 +26,9 @@ from tarry.ir import build
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.primitives import CHECK_INDEX, CONVERT, DATA, PARAMETER, RESHAPE
+from tarry.runtime.failures import index_error
 from tarry.runtime.holders import sole_holders
-from tarry.runtime.programs import Prepared, index_error, prepare
+from tarry.runtime.programs import Prepared, prepare
 from tarry.transforms.signature import Call
 from tarry.transforms.snapshot import Snapshot
 
@@ -234,6 +235,12 @@ class Trace:
                 leaves.append(numbers[result.place] if type(result) is NumberResult else result[0])
         return leaves[0] if self.structure is None else tree.unflatten(self.structure, leaves)
 
+    def scalars_for(self, numbers: Sequence[Any]) -> list[Any]:
+        scalars = self.scalars.copy() if self.computed_scalars else self.scalars
+        for position, place in self.computed_scalars:
+            scalars[position] = numbers[place]
+        return scalars
+
     def _compute(
         self, call: Call, storages: list[Storage], symbols: Symbols, numbers: list[Any]
     ) -> None:
@@ -248,20 +255,13 @@ class Trace:
         if self.is_final and len(donated) < len(self._overwritable):
             overwritten = frozenset(self._overwritable)
             for position in overwritten - donated:
-                inputs[position] = _copied(inputs[position])
+                inputs[position] = copied(inputs[position])
         program = self.programs.get(overwritten) or self._prepare(overwritten)
-        scalars = self.scalars
-        if self.computed_scalars:
-            scalars = scalars.copy()
-            for position, place in self.computed_scalars:
-                scalars[position] = numbers[place]
-
-        buffers = program.run(inputs, scalars, symbols)
-
+        buffers = program.run(inputs, self.scalars_for(numbers), symbols)
         if self.guards.late:
             numbers[:] = self.guards.numbers(symbols, numbers[: self.guards.floats])
         # A result may be the very memory of an argument, which its owner can change.
-        buffers = [each if each.is_owned else _copied(each) for each in buffers]
+        buffers = [each if each.is_owned else copied(each) for each in buffers]
         if self.written:
             self._store(call, storages, buffers[len(self.fresh) :], donated)
         for buffer in buffers:
@@ -318,7 +318,7 @@ class Trace:
         if any(tensor._storage is storage for _, tensor in call.arrays.values()):
             node = storage.node
             storage.node = build.data(
-                node.payload if node.payload.is_owned else _copied(node.payload),
+                node.payload if node.payload.is_owned else copied(node.payload),
                 node.shape,
                 node.dtype,
             )
@@ -361,7 +361,7 @@ def _evaluated(shape: Shape, symbols: Mapping[Symbol, int]) -> Shape:
     return tuple([size if isinstance(size, int) else size.evaluate(symbols) for size in shape])
 
 
-def _copied(buffer: Buffer) -> Buffer:
+def copied(buffer: Buffer) -> Buffer:
     if buffer.error is not None:
         return buffer
     copy = Buffer.allocate(buffer.nbytes)
