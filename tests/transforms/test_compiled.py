@@ -285,3 +285,26 @@ def test_dtypes_and_devices_pass_in_and_out_as_themselves(on_reference):
     for dtype in (ty.int8, ty.float64):
         cast, same, device = function(x, dtype, x.device)
         assert cast.dtype is same is dtype and device is x.device
+
+
+def test_repeating_a_plain_call_notices_everything_that_the_first_would(on_reference):
+    weight, offset = ty.ones(2), 1.0
+
+    def function(a, b):
+        return a * weight + offset, ty.sum(b) * b.shape[0]
+
+    def check(*args):
+        for _ in range(3):
+            ty.eval(args)
+            found, expected = compiled(*args), function(*args)
+            assert [(x.dtype, x.tolist()) for x in found] == [
+                (x.dtype, x.tolist()) for x in expected
+            ]
+
+    compiled, x = ty.compile(function), ty.arange(2.0)
+    for b in (ty.ones(2), x, ty.ones(3), ty.ones(4), ty.arange(4), ty.arange(8)[::2]):
+        check(x, b)
+        weight += 1
+        check(x, b)
+        weight, offset = weight * 2, offset + (b.size == 4)
+        check(x, b)

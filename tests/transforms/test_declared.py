@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tarry as ty
+from tarry import nn
 
 N, M = ty.Dim("n"), ty.Dim("m", max=9)
 ROWS = ty.InputInfo((N, 3), ty.float64)
@@ -192,7 +193,7 @@ class TestOnReference:
         assert x.tolist() == [-1, 5, 3, 4]
 
     def test_it_never_goes_stale(self, traces):
-        layer = ty.nn.Linear(3, 2)
+        layer = nn.Linear(3, 2)
         compiled, x = ty.compile(layer, args=[ty.InputInfo((N, 3))]), ty.ones((1, 3))
         layer.weight[...] = 1
         layer.bias = ty.zeros(2)

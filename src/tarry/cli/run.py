@@ -134,6 +134,6 @@ def _store(path: Path, results: dict[str, Any]) -> None:
     arrays = {name: _plain(value) for name, value in results.items()}
     with path.open("wb") as file:
         if suffix == ".npy":
-            np.save(file, *arrays.values(), allow_pickle=False)
+            np.save(file, arrays.popitem()[1], allow_pickle=False)
         else:
             np.savez(file, **arrays)

@@ -95,15 +95,31 @@ def _flatten(
         )
     keys, children = container.open(tree)
     parts: list[Structure] = []
-    leaf_type = None
+    # Compiled functions flatten their arguments at every call, so runs of like leaves, and of like
+    # tuples of leaves, take short cuts.
+    leaf_type, last_kind, last_types = None, None, None
+    flat: Structure = None
     for child in children:
-        # Compiled functions flatten their arguments at every call, so leaves take a short cut.
-        if type(child) is leaf_type or _container(type(child)) is None:
-            leaf_type = type(child)
+        child_kind = type(child)
+        if child_kind is leaf_type or _container(child_kind) is None:
+            leaf_type = child_kind
             found.append(child)
             parts.append(None)
+        elif (
+            child_kind is last_kind
+            and [*map(type, child)] == last_types
+            and not (is_leaf and is_leaf(child))
+        ):
+            found += child
+            parts.append(flat)
         else:
             parts.append(_flatten(child, is_leaf, found, depth + 1))
+            if (
+                parts[-1]
+                and isinstance(child, tuple)
+                and not any(map(_container, map(type, child)))
+            ):
+                last_kind, last_types, flat = child_kind, [*map(type, child)], parts[-1]
     return kind, keys, tuple(parts)
 
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
-import secrets
 import stat
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -161,14 +158,17 @@ def _reason(error: OSError) -> str:
     return (error.strerror or str(error)).lower()
 
 
-def _as_path(path: Any) -> Path:
+def _as_path(path: Any) -> str:
     if not isinstance(path, (str, os.PathLike)):
         raise DTypeError(f"the path comes first, as a str or a Path, not a {type(path).__name__}")
-    return Path(path)
+    return os.fsdecode(path)
 
 
 def write(path: PathLike, kind: str, contents: Any, arrays: Mapping[str, Array]) -> None:
     """The file appears whole or not at all, and until then any old one is left as it is."""
+    import json
+    from pathlib import Path
+
     from safetensors import SafetensorError, TensorSpec, serialize_file
 
     text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
@@ -187,7 +187,7 @@ def write(path: PathLike, kind: str, contents: Any, arrays: Mapping[str, Array])
     target = Path(os.path.realpath(_as_path(path)))
     if target.exists() and not target.is_file():
         raise FileError(f"cannot write {path}: it is a folder or a device, not a file")
-    partial = target.with_name(f".tarry-{secrets.token_hex(8)}.partial")
+    partial = target.with_name(f".tarry-{os.urandom(8).hex()}.partial")
     try:
         partial.touch(exist_ok=False)
         try:
@@ -223,10 +223,12 @@ def decoding(path: PathLike) -> Iterator[None]:
 
 def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Array]]:
     """The contents and the tensors. A tree may be a plain safetensors file, with None for those."""
+    import json
+
     from safetensors import SafetensorError, safe_open
 
     try:
-        if not stat.S_ISREG(_as_path(path).stat().st_mode):
+        if not stat.S_ISREG(os.stat(_as_path(path)).st_mode):
             raise FileError(f"cannot read {path}: it is a folder or a device, not a file")
         with open(path, "rb") as file, safe_open(path, "numpy", backend="pread") as opened:
             status = os.fstat(file.fileno())

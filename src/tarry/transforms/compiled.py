@@ -22,6 +22,7 @@ from tarry.runtime import log
 from tarry.runtime.programs import Prepared
 from tarry.transforms import changes, tracing
 from tarry.transforms.reach import Slot, search
+from tarry.transforms.shortcut import MISSED, Shortcut, are_tensors, layout
 from tarry.transforms.signature import Call, SizeHistory
 from tarry.transforms.snapshot import Snapshot
 from tarry.transforms.trace import Symbols, Trace
@@ -63,6 +64,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._entries: dict[Hashable, _Entry] = {}
+        self._shortcuts: dict[Hashable, Shortcut | None] = {}
         self._ignored: set[str] = set()
         self._traced: Hashable = None
         # By process: a forked child must not wait for a thread that it does not have.
@@ -75,7 +77,13 @@ class Compiled:
         self._method = method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(args, kwargs, None)
+        if kwargs or not are_tensors(map(type, args)) or active_recording() is not None:
+            return self._call(args, kwargs, None)
+        key = (current(), *map(layout, args))
+        shortcut = self._shortcuts.get(key)
+        if shortcut is not None and (result := shortcut.run(args)) is not MISSED:
+            return result
+        return self._call(args, kwargs, None, None if key in self._shortcuts else key)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not hasattr(type(self.__wrapped__), "__get__"):
@@ -94,7 +102,10 @@ class Compiled:
         programs = entry.traces[0].programs if entry and entry.traces else {}
         return next(reversed(programs.values()), None)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: Any) -> Any:
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: Any, key: Hashable = None
+    ) -> Any:
+        """With a `key`, the call also leaves a shortcut under it, or None if none suits."""
         options = current()
         if options.eager or active_recording() is not None:
             return call_directly(self.__wrapped__, args, kwargs, receiver)
@@ -103,12 +114,23 @@ class Compiled:
         if entry is not None:
             for trace in entry.traces:
                 if bound := trace.bind(call):
+                    if key is not None:
+                        self._remember(key, trace, call, *bound)
                     return trace.run(call, *bound)
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             trace, symbols, numbers = self._find_or_trace(call, options)
         return trace.run(call, symbols, numbers)
 
+    def _remember(
+        self, key: Hashable, trace: Trace, call: Call, symbols: Symbols, numbers: list[Any]
+    ) -> None:
+        if len(self._shortcuts) >= MAX_SIGNATURES:
+            self._shortcuts = {}
+        suits = Shortcut.suits(trace, call)
+        self._shortcuts[key] = Shortcut(trace, symbols, numbers) if suits else None
+
     def _find_or_trace(self, call: Call, options: Options) -> Match:
+        self._shortcuts = {}  # They would keep outworn traces, and their tensors, alive.
         function, entry = self.__wrapped__, self._entry_for(call)
         if match := entry.match(call):  # Another thread has traced it meanwhile.
             return match

@@ -121,7 +121,7 @@ def _with_results(
     for place, node in zip(trace.written, writes):
         values[place] = node
     values += fresh
-    seen_as = [each.dtype for each in (*declared.tensors, *trace.captured, *trace.fresh)]
+    holders: list[Any] = [*declared.tensors, *trace.captured, *trace.fresh]
     made: dict[tuple[int, views.View], tuple[int, Node]] = {}
     results: list[Any] = []
     for result in trace.results:
@@ -133,7 +133,7 @@ def _with_results(
             else:
                 if key not in made:
                     made[key] = len(writes) + len(made), views.read(values[key[0]], key[1])
-                entry = {"output": made[key][0], "dtype": seen_as[result.storage].name}
+                entry = {"output": made[key][0], "dtype": holders[result.storage].dtype.name}
             results.append(entry | ({"axis_names": list(result.names)} if result.names else {}))
         elif type(result) is NumberResult:
             results.append({"number": result.place})

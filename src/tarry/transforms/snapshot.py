@@ -112,7 +112,7 @@ class Snapshot:
                 yield Slot(read_item, (), None, "a key", next(values))
         for mapping in self._valued:
             for key in mapping:
-                yield Slot(type(mapping).get, mapping, key, key, next(values))  # type: ignore[arg-type]
+                yield Slot(type(mapping).get, mapping, key, key, next(values))
 
     def read(self) -> Sequence[Any] | None:
         """The numbers of the variables, if everything else is as it was."""
