@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from pathlib import PurePath
+import os
 from typing import Any
 
 import numpy as np
@@ -235,7 +235,7 @@ def _reason_to_copy(x: Tensor) -> str | None:
     # DLPack gives a consumer no way to say which strides it takes, so these two are known by their
     # files. JAX refuses gaps, and a negative stride makes PyTorch abort the process.
     caller, layout = here(), record.layout_of(x)
-    folders = PurePath(caller.file).parts[-3:-1] if caller else ()
+    folders = tuple(caller.file.split(os.sep)[-3:-1]) if caller else ()
     is_backwards = any(stride < 0 for stride in storage.static(layout.strides))
     if folders == ("torch", "utils") and is_backwards:
         return "PyTorch takes no negative strides"
