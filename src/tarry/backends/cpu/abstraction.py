@@ -24,7 +24,7 @@ class Abstraction:
     def __init__(self, layouts: dict[Variable, Layout]) -> None:
         self.arguments: list[Size] = []
         self._layouts = layouts
-        self._done: dict[Size, Size] = {}
+        self._operations: dict[Operation, Size] = {}
         self._loops: dict[Variable, Variable] = {}
 
     def new(self, value: Size) -> Symbol:
@@ -49,26 +49,27 @@ class Abstraction:
         return tuple(map(self.loop, loops))
 
     def size(self, size: Size) -> Size:
-        if not symbols_that_vary(size):
-            return 0 if size == 0 else self.new(size)
-        if size not in self._done:
-            # Group the terms by their varying part: what multiplies that part is its stride.
-            strides: defaultdict[sizes.Monomial, Size] = defaultdict(int)
-            for atoms, coefficient in sizes.terms_of(size):
-                fixed = [atom for atom in atoms if not symbols_that_vary(atom)]
-                strides[tuple(filter(symbols_that_vary, atoms))] += sizes.product(
-                    [coefficient, *fixed]
-                )
-            addends = []
-            for atoms in sorted(strides, key=repr):
-                stride = strides[atoms]
-                is_short = isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
-                stride = stride if atoms and is_short else self.new(stride)
-                addends.append(sizes.product([stride, *map(self._atom, atoms)]))
-            self._done[size] = sizes.total(addends)
-        return self._done[size]
+        """`size`, with a parameter for its offset and for each of its longer strides.
+
+        The offset has one even when it is zero, so that `x` and `x[1:]` get the same code.
+        """
+        # Group the terms by their varying part: what multiplies that part is its stride.
+        strides: defaultdict[sizes.Monomial, Size] = defaultdict(int)
+        for atoms, coefficient in sizes.terms_of(size):
+            fixed = [atom for atom in atoms if not symbols_that_vary(atom)]
+            strides[tuple(filter(symbols_that_vary, atoms))] += sizes.product([coefficient, *fixed])
+        addends: list[Size] = [self.new(strides.pop((), 0))]
+        for atoms in sorted(strides, key=repr):
+            stride = strides[atoms]
+            is_short = isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
+            factor = stride if is_short else self.new(stride)
+            addends.append(sizes.product([factor, *map(self._atom, atoms)]))
+        return sizes.total(addends)
 
     def _atom(self, atom: sizes.Atom) -> Size:
-        if isinstance(atom, Operation):
-            return sizes.OPERATIONS[atom.name](self.size(atom.left), self.size(atom.right))
-        return self.loop(atom) if isinstance(atom, Variable) else atom
+        if not isinstance(atom, Operation):
+            return self.loop(atom) if isinstance(atom, Variable) else atom
+        if atom not in self._operations:
+            operands = self.size(atom.left), self.size(atom.right)
+            self._operations[atom] = sizes.OPERATIONS[atom.name](*operands)
+        return self._operations[atom]
