@@ -45,14 +45,9 @@ def _out_of_range(index: int, axis: int, x: Tensor) -> IndexingError:
 
 
 def clamped(bound: Size, extent: Size, lowest: int = 0) -> Size:
-    """A slice's bound by Python's rules: counted from the end if negative, and kept in range.
-
-    Each choice is a guard rather than a min or max, so that sizes stay simple expressions.
-    """
-    if guards.less(bound, 0):
-        bound = bound + extent
-        return bound if guards.at_most(lowest, bound) else lowest
-    return bound if guards.at_most(bound, extent + lowest) else extent + lowest
+    """A slice's bound by Python's rules: counted from the end if negative, and kept in range."""
+    bound = guards.if_negative(bound, bound + extent, bound)
+    return guards.minimum(guards.maximum(bound, lowest), extent + lowest)
 
 
 def _sliced(item: slice, extent: Size) -> tuple[Size, int, Size]:
@@ -66,8 +61,8 @@ def _sliced(item: slice, extent: Size) -> tuple[Size, int, Size]:
         start = clamped(arguments.size(item.start, "a slice's start"), extent, lowest)
     if item.stop is not None:
         stop = clamped(arguments.size(item.stop, "a slice's stop"), extent, lowest)
-    span = stop - start if step > 0 else start - stop
-    if span == 0 or guards.less(span, 0):
+    span = guards.maximum(stop - start if step > 0 else start - stop, 0)
+    if span == 0:
         return 0, 1, 0
     length = span if abs(step) == 1 else sizes.ceil_divide(span, abs(step))
     return start, 1 if length == 1 else step, length
@@ -156,7 +151,7 @@ def _window(x: Tensor, entries: Sequence[Any]) -> tuple[Window, list[_Index]]:
             starts += [0] * len(lengths)
             indices.append(_Index(item, range(place, len(described)), axis))
         else:
-            index = item + x._shape[axis] if guards.less(item, 0) else item
+            index = guards.if_negative(item, item + x._shape[axis], item)
             if not (guards.at_most(0, index) and guards.less(index, x._shape[axis])):
                 raise _out_of_range(sizes.hint(item), axis, x)
             starts.append(index)
@@ -203,7 +198,7 @@ def positions_in(indices: Tensor, x: Tensor, axis: int) -> Node:
         if lowest >= 0:
             return node
     else:
-        if guards.equal(extent, 0) and not guards.equal(sizes.product(node.shape), 0):
+        if not guards.can_look_up(sizes.product(node.shape), extent):
             raise _refuse(f"cannot index axis {axis} of shape {static(x._shape)}: it is empty", x)
         node = build.check_index(node, extent, axis)
         node.source = here()

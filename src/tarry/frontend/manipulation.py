@@ -155,11 +155,11 @@ def diagonal(x: Tensor, /, offset: int = 0, axis1: Axis = 0, axis2: Axis = 1) ->
         raise _refuse(f"a diagonal needs two axes, and the shape is {static(x._shape)}", x)
     first, second = arguments.axes((axis1, axis2), x)
     shift = arguments.size(offset, "an offset")
-    row, column = (-shift, 0) if guards.less(shift, 0) else (0, shift)
+    row, column = guards.maximum(-shift, 0), guards.maximum(shift, 0)
     height, width = x._shape[first] - row, x._shape[second] - column
-    length = height if guards.at_most(height, width) else width
-    if guards.at_most(length, 0):
-        row = column = length = 0
+    length = guards.maximum(guards.minimum(height, width), 0)
+    if length == 0:
+        row = column = 0
     key = [slice(None)] * x.ndim
     for axis, start in ((first, row), (second, column)):
         key[axis] = slice(exposed(start), exposed(start + length))
@@ -339,8 +339,8 @@ def roll(x: Tensor, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     ):
         each = arguments.axis(each, x)
         extent, distance = x._shape[each], arguments.size(amount, "a shift")
-        if not guards.equal(extent, 0):
-            cut = exposed(-distance % extent)
+        if extent != 0:
+            cut = exposed(-distance % guards.maximum(extent, 1))
             x = concat([_part(x, each, slice(cut, None)), _part(x, each, slice(cut))], axis=each)
     return x
 

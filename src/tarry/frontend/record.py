@@ -207,7 +207,7 @@ def update(x: Tensor, change: Callable[[Node, View], Node]) -> None:
     _note_write(storage)
 
 
-def _fitted(dtype: DType, value: Any) -> Any:
+def fitted(dtype: DType, value: Any) -> Any:
     if dtype is bool_:
         return bool(value)
     if dtype.is_integer:
@@ -233,8 +233,8 @@ def number(value: Any, shape: Shape, dtype: DType) -> Node:
     if dtype.is_integer and isinstance(value, float):
         return build.convert(number(value, shape, float64), dtype)
     if not isinstance(value, symbolic.Symbolic):
-        return build.scalar(_fitted(dtype, value), shape, dtype)
-    value, place = symbolic.derived(functools.partial(_fitted, dtype), value)
+        return build.scalar(fitted(dtype, value), shape, dtype)
+    value, place = symbolic.derived(functools.partial(fitted, dtype), value)
     return build.scalar(value if place is None else HostNumber(place), shape, dtype)
 
 

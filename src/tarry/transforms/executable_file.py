@@ -302,7 +302,7 @@ def _read_guards(
         function: Callable[..., Any]
         if typed(entry, dict)["op"] == "fit":
             dtype = file_form.dtype(entry["dtype"])
-            function, arity = functools.partial(record._fitted, dtype), 1
+            function, arity = functools.partial(record.fitted, dtype), 1
             kind = type(function(0))
         else:
             function, arity = file_form.named(_STEPS, entry["op"], "operation on numbers")
@@ -335,5 +335,5 @@ def _read_scalars(
         else:
             value = archive.decode_scalar(entry)
             require(type(value) in (bool, int, float), "a scalar is not a number")
-            scalars[node.payload] = record._fitted(node.dtype, value)
+            scalars[node.payload] = record.fitted(node.dtype, value)
     return scalars, computed
