@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import re
@@ -76,12 +77,19 @@ def dtype_lines(function: Any) -> Iterator[str]:
             yield f"Dtypes of {'; '.join(parts)}{', promoted' if operation.promotes else ''}."
 
 
+def heading(name: str, kind: type) -> str:
+    """With its parameters, if users call it."""
+    if dataclasses.is_dataclass(kind) and f"ty.{name}(" in (kind.__doc__ or ""):
+        fields = inspect.signature(kind).parameters.values()
+        return f"{name}({', '.join(str(each.replace(annotation=each.empty)) for each in fields)})"
+    constructor = vars(kind).get("__init__")
+    if not inspect.isfunction(constructor) or dataclasses.is_dataclass(kind):
+        return name
+    return f"{name}({signature(constructor)})"
+
+
 def class_entry(name: str, kind: type, module: dict[str, Any]) -> Iterator[str]:
-    constructor = vars(kind).get("__init__", kind.__new__)
-    is_written = inspect.isfunction(constructor) and constructor.__code__.co_filename.endswith(
-        ".py"
-    )
-    yield f"### `{name}({signature(constructor)})`" if is_written else f"### `{name}`"
+    yield f"### `{heading(name, kind)}`"
     if issubclass(kind, Exception):
         yield f"Derives from {' and '.join(f'`{base.__name__}`' for base in kind.__bases__)}."
     yield from prose(kind)

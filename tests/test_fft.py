@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 import tarry as ty
-from tests.support.against_numpy import agrees, agrees_compiled, sample
+from tests.support.against_numpy import agrees, agrees_compiled, assert_same, sample
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,13 @@ def test_symbolic_sizes():
 
     with ty.options(device="cpu"):
         agrees_compiled(convolved, lambda n: [sample(n)], tolerance=1e-12)
+
+
+def test_a_declared_length_is_cut_or_padded_as_each_call_needs():
+    signature = [ty.InputInfo((ty.Dim("length"),), ty.float64)]
+    spectrum = ty.compile(lambda x: ty.fft.fft(x, n=4), args=signature)
+    for values in map(sample, (1, 4, 7)):
+        assert_same(spectrum(values), np.fft.fft(values, n=4), tolerance=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import tarry as ty
 from tarry.core import guards, sizes
 from tarry.core.dtypes import ALL, ORDERED, DType, float64
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Size
-from tarry.frontend import arguments, lines, naming, record
+from tarry.frontend import (
+    arguments,
+    arithmetic,
+    creation,
+    lines,
+    logic,
+    manipulation,
+    naming,
+    record,
+)
 from tarry.frontend.arguments import Axes, DeviceLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.storage import static
@@ -52,11 +60,9 @@ _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def _resized(node: Node, axis: int, length: Size) -> Node:
-    extent = node.shape[axis]
-    if guards.at_most(length, extent):
-        return lines.part(node, axis, 0, length)
-    zeros = build.constant(0, lines.resized(node.shape, axis, length - extent), node.dtype)
-    return lines.joined([node, zeros], axis)
+    kept = guards.minimum(length, node.shape[axis])
+    zeros = build.constant(0, lines.resized(node.shape, axis, length - kept), node.dtype)
+    return lines.joined([lines.part(node, axis, 0, kept), zeros], axis)
 
 
 def _lengths(name: str, x: Tensor, given: Any, axes: tuple[int, ...]) -> list[Size]:
@@ -161,7 +167,7 @@ def hfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "backw
     >>> ty.fft.hfft(ty.asarray([1.0, 2.0])).tolist()
     [3.0, -1.0]
     """
-    mirrored = ty.conj(x) if x.dtype.is_complex else x
+    mirrored = arithmetic.conj(x) if x.dtype.is_complex else x
     return _along_one("irfftn", mirrored, n, axis, _OPPOSITE.get(norm, norm))
 
 
@@ -172,7 +178,7 @@ def ihfft(x: Tensor, /, n: int | None = None, axis: int = -1, norm: Norm = "back
     >>> ty.real(ty.fft.ihfft(ty.asarray([3.0, -1.0]))).tolist()
     [1.0, 2.0]
     """
-    return ty.conj(_along_one("rfftn", x, n, axis, _OPPOSITE.get(norm, norm)))
+    return arithmetic.conj(_along_one("rfftn", x, n, axis, _OPPOSITE.get(norm, norm)))
 
 
 @operation(x=ALL, names=naming.kept)
@@ -222,9 +228,9 @@ def _frequencies(n: int, d: float, dtype: DType | None, device: DeviceLike, half
         raise ArgumentError(f"a transform needs a point or more, and n is {n}")
     if not dtype.is_float:
         raise DTypeError(f"frequencies are real floats, so their dtype cannot be {dtype}")
-    cycles = ty.arange(n // 2 + 1 if half else n, device=device)
+    cycles = creation.arange(n // 2 + 1 if half else n, device=device)
     if not half:
-        cycles = ty.where(cycles < (n + 1) // 2, cycles, cycles - n)
+        cycles = logic.where(cycles < (n + 1) // 2, cycles, cycles - n)
     return (cycles.astype(float64) / (n * d)).astype(dtype)
 
 
@@ -254,7 +260,7 @@ def rfftfreq(
 
 def _shifted(x: Tensor, axes: Axes, sign: int) -> Tensor:
     along = arguments.axes(axes, x)
-    return ty.roll(x, [sign * (x.shape[axis] // 2) for axis in along], along)
+    return manipulation.roll(x, [sign * (x.shape[axis] // 2) for axis in along], along)
 
 
 @operation(x=ALL)

@@ -14,13 +14,27 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import tarry as ty
 from tarry.core import guards, sizes
-from tarry.core.dtypes import ALL, NUMBERS, DType
+from tarry.core.dtypes import ALL, NUMBERS, DType, float32
 from tarry.core.errors import ArgumentError, AttributeLookupError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Shape
-from tarry.frontend import arguments, broadcasting, importing, naming, record
+from tarry.frontend import (
+    arguments,
+    arithmetic,
+    broadcasting,
+    creation,
+    datatypes,
+    grids,
+    importing,
+    logic,
+    manipulation,
+    masks,
+    maths,
+    naming,
+    record,
+    reductions,
+)
 from tarry.frontend.arguments import Axes
 from tarry.frontend.contraction import tensordot, vecdot
 from tarry.frontend.declaration import operation
@@ -94,7 +108,7 @@ def _inexact(*operands: Tensor) -> DType:
 
 
 def _working(dtype: DType) -> DType:
-    return ty.float32 if dtype.is_narrow_float else dtype
+    return float32 if dtype.is_narrow_float else dtype
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -274,8 +288,8 @@ def _counts(values: Tensor, x: Tensor, rtol: float | Tensor | None) -> Tensor:
     """Which of the singular values of `x` are too large to pass for zero."""
     if rtol is None:
         longer = record.result(build.size(sizes.maximum(*x._shape[-2:]), ()), x.device)
-        rtol = longer.astype(values.dtype) * ty.finfo(values.dtype).eps
-    tolerance = ty.asarray(rtol, values.dtype, device=x.device)
+        rtol = longer.astype(values.dtype) * datatypes.finfo(values.dtype).eps
+    tolerance = creation.asarray(rtol, values.dtype, device=x.device)
     return values > values[..., :1] * tolerance[..., None]
 
 
@@ -287,7 +301,7 @@ def matrix_rank(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
     1
     """
     _matrices("matrix_rank", x)
-    return ty.count_nonzero(_counts(svdvals(_wide(x)), x, rtol), axis=-1)
+    return masks.count_nonzero(_counts(svdvals(_wide(x)), x, rtol), axis=-1)
 
 
 @operation(x=NUMBERS)
@@ -299,8 +313,8 @@ def pinv(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
     """
     _matrices("pinv", x)
     left, values, right = svd(_wide(x), full_matrices=False)
-    scales = ty.where(_counts(values, x, rtol), 1 / values, 0).astype(left.dtype, copy=False)
-    inverse = ty.conj(right.mT) @ (scales[..., None] * ty.conj(left.mT))
+    scales = logic.where(_counts(values, x, rtol), 1 / values, 0).astype(left.dtype, copy=False)
+    inverse = arithmetic.conj(right.mT) @ (scales[..., None] * arithmetic.conj(left.mT))
     return inverse.astype(_inexact(x), copy=False)
 
 
@@ -313,7 +327,7 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
     """
     shape, power = _squares("matrix_power", x), arguments.integer(n, "the power")
     if power == 0:
-        identity = record.read(ty.eye(x.shape[-2], dtype=x.dtype, device=x.device))
+        identity = record.read(grids.eye(x.shape[-2], dtype=x.dtype, device=x.device))
         return record.result(build.broadcast(identity, shape), x.device)
     dtype = _inexact(x) if power < 0 else x.dtype
     base = record.result(fit(record.read(x, _working(dtype)), shape), x.device)
@@ -333,7 +347,7 @@ def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     [2]
     """
     _matrices("diagonal", x)
-    return ty.diagonal(x, offset=offset, axis1=-2, axis2=-1)
+    return manipulation.diagonal(x, offset=offset, axis1=-2, axis2=-1)
 
 
 @operation(x=ALL)
@@ -344,7 +358,7 @@ def trace(x: Tensor, /, *, offset: int = 0, dtype: DType | None = None) -> Tenso
     5
     """
     _matrices("trace", x)
-    return ty.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
+    return reductions.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
 @operation(x1=NUMBERS, x2=NUMBERS, names=naming.dropped)
@@ -371,19 +385,19 @@ def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
         raise _refuse("cross", f"vectors of 3 along axis {axis}", x1, x2)
     dtype = importing.promoted([x1, x2])
     a, b = (
-        ty.unstack(x.astype(_working(dtype), copy=False), axis=along)
+        manipulation.unstack(x.astype(_working(dtype), copy=False), axis=along)
         for x, along in zip((x1, x2), axes)
     )
     parts = [a[k - 2] * b[k - 1] - a[k - 1] * b[k - 2] for k in range(3)]
     place = axes[0] - x1.ndim if axes[0] - x1.ndim == axes[1] - x2.ndim else axes[0]
-    return ty.stack(parts, axis=place).astype(dtype, copy=False)
+    return manipulation.stack(parts, axis=place).astype(dtype, copy=False)
 
 
 def _greatest(magnitudes: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     """Their maximum, which is zero if there are none."""
     if any(guards.equal(magnitudes._shape[k], 0) for k in arguments.axes(axis, magnitudes)):
-        return ty.sum(magnitudes, axis, keepdims=keepdims)
-    return ty.max(magnitudes, axis, keepdims=keepdims)
+        return reductions.sum(magnitudes, axis, keepdims=keepdims)
+    return reductions.max(magnitudes, axis, keepdims=keepdims)
 
 
 @operation(x=NUMBERS)
@@ -401,15 +415,15 @@ def vector_norm(
     if ord == math.inf:
         norm = _greatest(magnitudes, axis, keepdims)
     elif ord == -math.inf:
-        norm = ty.min(magnitudes, axis, keepdims=keepdims)
+        norm = reductions.min(magnitudes, axis, keepdims=keepdims)
     elif ord == 0:
-        norm = ty.count_nonzero(x, axis, keepdims=keepdims)
+        norm = masks.count_nonzero(x, axis, keepdims=keepdims)
     elif ord == 1:
-        norm = ty.sum(magnitudes, axis, keepdims=keepdims)
+        norm = reductions.sum(magnitudes, axis, keepdims=keepdims)
     elif ord == 2:
-        norm = ty.sqrt(ty.sum(magnitudes * magnitudes, axis, keepdims=keepdims))
+        norm = maths.sqrt(reductions.sum(magnitudes * magnitudes, axis, keepdims=keepdims))
     else:
-        norm = ty.sum(magnitudes**ord, axis, keepdims=keepdims) ** (1 / ord)
+        norm = reductions.sum(magnitudes**ord, axis, keepdims=keepdims) ** (1 / ord)
     return norm.astype(_inexact(x).real, copy=False)
 
 
@@ -431,15 +445,19 @@ def matrix_norm(
     if ord in ("nuc", 2, -2):
         candidates = svdvals(_wide(x))
     elif ord in (1, -1, math.inf, -math.inf):
-        candidates = ty.sum(abs(_wide(x)), axis=-2 if ord in (1, -1) else -1)
+        candidates = reductions.sum(abs(_wide(x)), axis=-2 if ord in (1, -1) else -1)
     else:
         raise ArgumentError(
             f"the order of a matrix norm is 'fro', 'nuc', or plus or minus 1, 2 or inf, not {ord!r}"
         )
     if isinstance(ord, str):
-        norm = ty.sum(candidates, axis=-1)
+        norm = reductions.sum(candidates, axis=-1)
     else:
-        norm = _greatest(candidates, -1, keepdims=False) if ord > 0 else ty.min(candidates, axis=-1)
+        norm = (
+            _greatest(candidates, -1, keepdims=False)
+            if ord > 0
+            else reductions.min(candidates, axis=-1)
+        )
     return (norm[..., None, None] if keepdims else norm).astype(_inexact(x).real, copy=False)
 
 

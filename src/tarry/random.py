@@ -23,10 +23,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import tarry as ty
 from tarry.core import guards, sizes
 from tarry.core.device import Device
-from tarry.core.dtypes import FLOATS, DType, float32, float64, int64, uint64
+from tarry.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uint64
 from tarry.core.errors import (
     ArgumentError,
     AttributeLookupError,
@@ -37,7 +36,19 @@ from tarry.core.errors import (
 from tarry.core.options import current
 from tarry.core.sizes import Shape
 from tarry.core.source import here
-from tarry.frontend import arguments, broadcasting, importing, lines, mapping, record
+from tarry.frontend import (
+    arguments,
+    broadcasting,
+    creation,
+    datatypes,
+    importing,
+    lines,
+    logic,
+    manipulation,
+    mapping,
+    record,
+    reductions,
+)
 from tarry.frontend.arguments import DeviceLike, Operand, ShapeLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
@@ -79,7 +90,7 @@ def _fraction(block: Words, dtype: DType) -> Term:
     """A multiple of 2^-24 in float32, or of 2^-53 in float64, from 0 up to but not including 1."""
     if dtype is float64:
         return joined(block).apply(SHIFT_RIGHT, 11).astype(int64).astype(dtype) * 2.0**-53
-    return block[1].apply(SHIFT_RIGHT, 8).astype(ty.int32).astype(dtype) * 2.0**-24
+    return block[1].apply(SHIFT_RIGHT, 8).astype(int32).astype(dtype) * 2.0**-24
 
 
 def _positive_fraction(bits: Term, dtype: DType) -> Term:
@@ -142,7 +153,7 @@ def _first_state(seed: int | None) -> Tensor:
         raise DTypeError(f"a seed is an integer, not {type(seed).__name__}")
     if not 0 <= seed < _PERIOD:
         raise RangeError(f"a seed is from 0 to 2**64 - 1, not {seed}")
-    return ty.asarray([seed, 0], uint64)
+    return creation.asarray([seed, 0], uint64)
 
 
 class Generator:
@@ -213,7 +224,7 @@ class Generator:
         True
         """
         if isinstance(state, (list, tuple)) and all(isinstance(each, int) for each in state):
-            state = ty.asarray(state, uint64)
+            state = creation.asarray(state, uint64)
         state = importing.as_tensor(state)
         if state.dtype is not uint64 or state.ndim != 1 or not guards.equal(state._shape[0], 2):
             raise ArgumentError(
@@ -325,7 +336,7 @@ class Generator:
         [0, 1, 2, 3]
         """
         if arguments.is_sequence(x):
-            items = ty.asarray(x, device=device)
+            items = creation.asarray(x, device=device)
             along = arguments.axis(axis, items)
             order = self.permutation(items.shape[along], device=items.device)
             rows = build.gather(record.read(items), [record.read(order)], (along,))
@@ -354,21 +365,23 @@ class Generator:
                 origins=record.origins(("the tensor", logits)),
             )
         wide = float64 if logits.dtype is float64 else float32
-        rows = ty.moveaxis(logits.astype(wide, copy=False), axis, -1)
+        rows = manipulation.moveaxis(logits.astype(wide, copy=False), axis, -1)
         if guards.equal(rows._shape[-1], 0):
             raise ShapeError(f"there is nothing to choose along axis {axis}, which is empty")
         shape = (*_shape(size, [rows._shape[:-1]], [logits]), rows._shape[-1])
         # Beside large logits, the noise would be rounded away.
-        greatest = ty.max(rows, axis=-1, keepdims=True)
-        faults = build.check_index(record.read(~ty.isfinite(greatest), int64), 1, _NO_CHANCES)
+        greatest = reductions.max(rows, axis=-1, keepdims=True)
+        faults = build.check_index(record.read(~logic.isfinite(greatest), int64), 1, _NO_CHANCES)
         faults.source = here()
         centred = record.read(rows - greatest - record.result(faults, rows.device).astype(wide))
         (block,) = self._blocks(shape, 1, logits.device)
         # The shortest wait wins, so that is the end of the distribution to be precise at.
-        chance = _positive_fraction(joined(block), wide).apply(MINIMUM, 1 - ty.finfo(wide).eps / 2)
+        chance = _positive_fraction(joined(block), wide).apply(
+            MINIMUM, 1 - datatypes.finfo(wide).eps / 2
+        )
         waits = -(-chance).apply(LOG1P)
         scores = (Term(broadcasting.stretched(centred, shape)) - waits.apply(LOG)).node
-        return ty.argmax(record.result(scores, logits.device), axis=-1)
+        return reductions.argmax(record.result(scores, logits.device), axis=-1)
 
 
 # In a context of its own, since this module may first be wanted while a function is traced.

@@ -231,7 +231,7 @@ def arange(
         if not abs(steps) < math.inf:
             raise ArgumentError("arange needs a finite start, stop and step")
         length, counted, default = math.ceil(steps), float64, current().default_float
-    shape = arguments.shape(length if length >= 0 else 0)
+    shape = arguments.shape(max(length, 0))
     values = Term(build.iota(shape, 0)).astype(counted)
     if isinstance(stride, symbolic.Symbolic) or stride != 1:
         values = values * Term(record.number(stride, shape, counted))
