@@ -91,6 +91,13 @@ class DType:
             return np.dtype(scalar_type)
         return np.dtype(self.name)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """How NumPy and pandas make one of their own dtypes from a foreign one."""
+        return self.numpy
+
+    __numpy_dtype__ = dtype
+
     @cached_property
     def lowest(self) -> int | float:
         """The value below which there is none."""

@@ -205,9 +205,10 @@ def _atanh(z: Pair) -> Pair:
     )
     # Far out, it is 1 / z and a quarter turn.
     half = hypot(x * 0.5, y * 0.5)
+    is_lost = y.is_nan() | (x.is_nan() & y.is_finite())
     far = Pair(
         half.is_infinite().choose(0, x * 0.25 / half / half),
-        y.is_nan().choose(y, y.like(math.pi / 2).with_sign_of(y)),
+        is_lost.choose(y.like(math.nan), y.like(math.pi / 2).with_sign_of(y)),
     )
     real, imag = select(_is_huge(z), far, near)
     # Beside the pole, the square of `y` may underflow.
