@@ -41,7 +41,8 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: bench-arrays bench-decode
+bench: $(VENV)/.has-peers
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 bench-arrays: $(VENV)/.has-peers
 	@$(BIN)/python -m benchmarks.arrays $(ARGS)
