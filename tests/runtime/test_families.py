@@ -23,6 +23,8 @@ def product(xp, x, n, offset, scale):
 STEPS = {
     "scale": lambda xp, x, n, offset, scale: x[offset : offset + n] * scale + 1,
     "sum": lambda xp, x, n, offset, scale: xp.sum(x[offset : offset + n] * scale),
+    # At an offset of 0 there is no slice, and so the graph is another one.
+    "tail": lambda xp, x, n, offset, scale: xp.sum(xp.asarray(DATA[: n + offset])[offset:] * scale),
     "softmax": softmax,
     "product": product,
 }

@@ -35,9 +35,9 @@ def prepare(
 
     `cause` is for the log.
     """
-    before, start = metrics(), time.perf_counter()
     verify(graph)
     job, backend = Job(graph, device, donated, options.current().fuse), backend_for(device)
+    before, start = metrics(), time.perf_counter()
 
     def compile_segment(segment: Graph, given: frozenset[int]) -> Program:
         return backend.compile(lower(segment, device), given, job.fuse)

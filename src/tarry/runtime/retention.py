@@ -27,6 +27,8 @@ _VIEWS = (primitives.SLICE, *_REARRANGEMENTS)
 
 def worth_keeping(nodes: Sequence[Node], roots: Set[Node], held: Set[Node]) -> set[Node]:
     """The intermediates to store along with `roots`. Operands precede their users in `nodes`."""
+    if not any(node.operands for node in held - roots):
+        return set()
     never_stored = _broadcast_products(nodes)
     never_stored.update(node for node in nodes if node.primitive in _EXPANSIONS)
     # Whoever holds one of those, or a rearrangement, holds in effect what it is made from.
