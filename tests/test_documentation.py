@@ -45,7 +45,7 @@ def examples():
             yield pytest.param(blocks, id=f"{page.name}-with-models", marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("blocks", examples())
+@pytest.mark.parametrize("blocks", list(examples()))
 def test_the_examples_in_a_page(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"ty": ty, "np": np}
