@@ -21,6 +21,13 @@ def written(xp, x, k):
     return y
 
 
+def masked_write(xp, x, k):
+    y = x * 1
+    y[x[:, 0] > k] = x[x[:, 0] > k] * 2
+    y[x > 6] = x[x > 6] + 1
+    return y
+
+
 FUNCTIONS = {
     "broadcast": lambda xp, x, k: x + xp.ones((1, 3), dtype=x.dtype) * x[:, :1] + k,
     "outer": lambda xp, x, k: x[:, None, 0] * x[None, :, 1],
@@ -49,6 +56,9 @@ FUNCTIONS = {
     "count": lambda xp, x, k: xp.sum(x[x > 0][1:]) / (x[x > 0].shape[0] + 0.5),
     "arithmetic": lambda xp, x, k: x * (k // -2 + -k % 3 + abs(k - 2) + k**2 + k / 4 + k**0.5),
     "extrema": lambda xp, x, k: xp.ones(min(x.shape[0], k, 4) + max([k, 2]), dtype=x.dtype),
+    "halves": lambda xp, x, k: xp.arange(0, x.shape[0], 0.5, dtype=x.dtype),
+    "causal": lambda xp, x, k: xp.where(xp.arange(x.shape[0])[:, None] < x.shape[0] - k, x, 0),
+    "masked write": masked_write,
     "rounding": lambda xp, x, k: x[math.floor(k / 3) : math.ceil(x.shape[0] * 0.75)],
 }
 
@@ -223,3 +233,14 @@ class TestOnReference:
         with pytest.raises(IndexError, match="count of selected"):
             function(np.array([1.0, -1.0, -2.0]))
         assert total.item() == 3
+
+
+def test_a_program_compiled_for_one_thread_runs_on_two_without_compiling():
+    with ty.options(threads=1):
+        compiled = ty.compile(lambda x: ty.sum(ty.sqrt(x)), args=[VECTOR])
+    x, before = np.arange(1e6), ty.metrics()
+    with ty.options(threads=1):
+        alone = compiled(x).item()
+    with ty.options(threads=2):
+        assert compiled(x).item() == alone == pytest.approx(np.sqrt(x).sum())
+    assert (ty.metrics() - before).kernels_compiled == 0

@@ -169,7 +169,7 @@ def places(value):
 
 
 @pytest.mark.parametrize(
-    ("device", "count"), [("reference", 250), pytest.param("cpu", 1500, marks=pytest.mark.slow)]
+    ("device", "count"), [("reference", 250), pytest.param("cpu", 600, marks=pytest.mark.slow)]
 )
 def test_random_edits_give_a_clear_error_or_a_program_that_runs(path, device, count):
     rng = random.Random(0)

@@ -296,3 +296,17 @@ def test_axis_names_pass_through_and_are_rechecked():
         held.axis_names = names
         doubled, total = compiled(ty.Tensor([1.0], axis_names=names[:1]))
         assert (doubled.axis_names, total.shape) == (names[:1], (2 - names.index("a"),))
+
+
+def test_swapping_two_captured_tensors_is_repeated():
+    front, back = ty.zeros(()), ty.zeros(())
+
+    @ty.compile
+    def function(x):
+        nonlocal front, back
+        front[...] += x
+        front, back = back, front
+
+    for value in (1.0, 10.0, 100.0, 1000.0):
+        function(value)
+    assert (front.item(), back.item()) == (101, 1010)

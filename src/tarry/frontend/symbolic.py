@@ -212,7 +212,10 @@ class SymbolicFloat(Symbolic):
         return negated
 
     def __abs__(self) -> Any:
-        return on_host(abs, self)
+        magnitude = on_host(abs, self)
+        if self.ratio and self._is_open and type(magnitude) is SymbolicFloat:
+            magnitude.ratio = (guards.maximum(self.ratio[0], -self.ratio[0]), self.ratio[1])
+        return magnitude
 
     def __int__(self) -> Any:
         return on_host(int, self)
@@ -369,10 +372,14 @@ def _apply(function: Binary, left: Any, right: Any) -> Any:
     numbers = (int, float, complex, np.number)
     if not (isinstance(left, numbers) and isinstance(right, numbers)):
         return NotImplemented
-    if function in _COMPARISONS:
+    if function in _COMPARISONS and any(
+        isinstance(x, Symbolic) and x.is_open for x in (left, right)
+    ):
         first, second = map(_as_fraction, (left, right))
         if first and second and 1 in (first[1], second[1]):
             return _compare(function, first[0] * second[1], second[0] * first[1])
+        if first and type(right) is float and math.isinf(right):
+            return function(0, right)
     result = on_host(function, left, right)
     if type(result) is SymbolicFloat:
         result.ratio = _ratio(function, left, right)

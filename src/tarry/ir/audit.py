@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from tarry.core.sizes import Expression, Symbol
 from tarry.ir import build, primitives
 from tarry.ir.attributes import map_expressions, symbols_in
-from tarry.ir.file_form import MAX_INTEGER, require
+from tarry.ir.file_form import INTEGER_BITS, require
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family
@@ -72,7 +72,7 @@ def _stand_in(node: Node) -> Node:
 def _check(node: Node, values: Mapping[Symbol, int]) -> None:
     def value_of(size: Expression) -> int:
         value = size.evaluate(values)
-        require(abs(value) <= MAX_INTEGER, f"{size} is beyond the limit of 2^62")
+        require(abs(value) <= 1 << INTEGER_BITS, f"{size} is beyond the limit of 2^62")
         return value
 
     evaluated = functools.partial(map_expressions, change=value_of)

@@ -26,7 +26,7 @@ from tarry.ir.verify import MalformedGraphError, verify
 MAX_RANK = 64
 MAX_NODES = 1_000_000
 MAX_COMBINER_NODES = 1000
-MAX_INTEGER = 1 << 62
+INTEGER_BITS = 62
 MAX_SIZES = 100_000
 # Limits on one size, whose parts may be shared: its depth, its length when written out, and its
 # distinct minima and maxima, each of which can double the work of a proof.
@@ -49,8 +49,8 @@ def typed(value: Any, kind: type[T]) -> T:
     return value  # type: ignore[no-any-return]
 
 
-def integer(value: Any) -> int:
-    require(abs(typed(value, int)) <= MAX_INTEGER, "an integer is beyond the limit of 2^62")
+def integer(value: Any, bits: int = INTEGER_BITS) -> int:
+    require(abs(typed(value, int)) <= 1 << bits, f"an integer is beyond the limit of 2^{bits}")
     return int(value)
 
 
@@ -148,7 +148,8 @@ class Reader:
             return operation(self.size(left), self.size(right))
         terms = [limited(term, MAX_RANK, "factors") for term in typed(entry["sum"], list)]
         self._weigh([factor for term in terms for factor in term], is_choice=False)
-        factors = [list(map(self.size, term)) for term in terms]
+        # A condition may compare a size with the ends of int64 or uint64.
+        factors = [[integer(scale, 128), *map(self.size, atoms)] for scale, *atoms in terms]
         for each in factors:
             require(all(isinstance(factor, (int, Atom)) for factor in each), "a factor is a sum")
         return sizes.total(map(sizes.product, factors))

@@ -245,13 +245,20 @@ class Executable:
                 if other == position or storage is not storages[position]:
                     continue
                 first, second = sorted((position, other))
-                if second >= len(given) or np.shares_memory(given[first], given[second]):
+                if second >= len(given) or _may_overlap(given[first], given[second]):
                     labels = self._tensor_labels()
                     partner = labels[second] if second < len(given) else "a tensor that it captures"
                     raise ArgumentError(
                         f"{labels[first]} shares memory with {partner}, and the function writes "
                         "to one of them: pass a copy, or use ty.compile without args="
                     )
+
+
+def _may_overlap(first: Tensor, second: Tensor) -> bool:
+    """For two tensors on one storage. NumPy can tell, unless what it is given are copies."""
+    storage = first._storage
+    is_copied = storage.memory is not None or storage.node.dtype is not storage.dtype
+    return is_copied or storage.dtype.is_packed or np.shares_memory(first.numpy(), second.numpy())
 
 
 def _as_input(leaf: Any, taken: set[Any], trace: Trace) -> Any:

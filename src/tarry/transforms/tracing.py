@@ -102,6 +102,11 @@ def trace(
         (slot.name, is_inert(slot.value) and is_inert(new)) for slot, new in bindings.rebound()
     ]
     advanced = replaced + [name for name, _ in changed if name in after.consulted]
+    advanced += [
+        slot.name
+        for slot, _ in bindings.rebound()
+        if isinstance(slot.value, Tensor) and slot.value._storage in recording.shadows
+    ]
     if any(depends_on_call(x._storage.node) for x in stored):
         advanced.append("a collection of tensors")
     # Left in the snapshot, a count of traces would make each trace the end of all the others.
