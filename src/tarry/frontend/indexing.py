@@ -351,7 +351,8 @@ def put(x: Tensor, key: Any, value: Any, adds: bool = False) -> None:
         (first, *others) = indices
         if _is_mask(first.tensor) and not (others or adds):
             after = target.ndim - first.axes.stop
-            if isinstance(value, Tensor):
+            # A count that is not known yet may be 1 or not, and the scatter serves either way.
+            if isinstance(value, Tensor) and not any(map(guards.is_open, value._shape[:1])):
                 value = _without_leading_units(value, after)
             if not isinstance(value, Tensor) or value.ndim <= after:
                 _select(target, first, value)
