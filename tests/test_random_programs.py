@@ -37,12 +37,12 @@ def test_without_fusion(scale, seed, option):
     check(generate(seed, scale), device="cpu", **option)
 
 
-@pytest.mark.parametrize(("scale", "seed"), cases({"medium": 10, "growing": 20}, slow=60))
+@pytest.mark.parametrize(("scale", "seed"), cases({"medium": 4, "growing": 10}, slow=60))
 def test_recurring_at_many_sizes_on_the_reference(scale, seed):
     check(generate(seed, scale, calls=6), device="reference")
 
 
-@pytest.mark.parametrize(("scale", "seed"), cases({"medium": 2, "growing": 4, "large": 1}, slow=40))
+@pytest.mark.parametrize(("scale", "seed"), cases({"medium": 1, "growing": 3, "large": 0}, slow=40))
 def test_recurring_at_many_sizes_on_the_cpu(scale, seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(families, "LARGE_RUN", 0)  # A plan for every magnitude.

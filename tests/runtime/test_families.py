@@ -54,7 +54,10 @@ def ramp(xp, *shape):
     return xp.asarray(np.arange(np.prod(shape), dtype=np.float32).reshape(shape) % 7)
 
 
-@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize(
+    "length",
+    ["from 1", *(pytest.param(each, marks=pytest.mark.slow) for each in list(LENGTHS)[1:])],
+)
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.usefixtures("cold_backend")
 def test_200_steps_compile_at_most_three_times_the_first(name, length):

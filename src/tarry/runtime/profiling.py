@@ -125,7 +125,7 @@ class Profile:
         # Programs are scheduled again here, so that they need keep nothing for a profile's sake.
         rows: dict[Hashable, list[tuple[tuple[str, ...], str]]] = {}
         for run in self._runs:
-            key = (run.job, run.sources and tuple(map(instruction, run.sources)))
+            key = (run.job, *map(instruction, run.sources or ()))
             if key not in self._kernels:
                 self._kernels[key] = outline(run.job.with_sources(run.sources)).kernels
             kernels = self._kernels[key]

@@ -50,6 +50,8 @@ class Wording:
         return "\n".join(lines)
 
     def summary(self, outline: Outline) -> str:
+        if not outline.kernels:
+            return "0 kernels: there is nothing left to compute"
         calls = sum(kernel.code is None for kernel in outline.kernels)
         moved = sum(bytes_moved(kernel, self._symbols) for kernel in outline.kernels)
         parts = [

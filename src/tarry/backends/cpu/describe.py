@@ -127,10 +127,12 @@ def _traffic(launch: Launch, schedule: Schedule) -> tuple[tuple[Traffic, ...], t
         is_cached = launch.part is not None and array in launch.part.strip.private
         return Traffic(array, array.dtype, array.count, touched, is_in_place, is_cached)
 
+    written: dict[Array, Size] = {}
+    for store, array in zip(kernel.stores, launch.writes):
+        points = _points(variables_of(store.index) | store.value.variables)
+        written[array] = written.get(array, 0) + points
     writes = tuple(
-        traffic(array, _points(variables_of(store.index) | store.value.variables), is_in_place)
-        for store, array in zip(kernel.stores, launch.writes)
-        for is_in_place in [places[array] in occupied]
+        traffic(array, points, places[array] in occupied) for array, points in written.items()
     )
     return tuple(itertools.starmap(traffic, read.items())), writes
 
