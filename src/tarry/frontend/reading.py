@@ -139,13 +139,15 @@ def eval(*trees: Any) -> None:
     >>> x = ty.arange(3)
     >>> ty.eval({"double": x * 2}, [x + 1])
     """
-    if storage.active_recording() is None and not storage.is_paused():
+    if len(trees) == 1 and type(trees[0]) is Tensor:
+        eval_one(trees[0])
+    elif storage.active_recording() is None and not storage.is_paused():
         storage.settle([resolve(x._storage) for x in tensors_in(trees)])
 
 
 def eval_one(x: Tensor) -> None:
     if storage.active_recording() is None and not storage.is_paused():
-        storage.settle([resolve(x._storage)])
+        storage.settle_one(resolve(x._storage))
 
 
 def sync() -> None:

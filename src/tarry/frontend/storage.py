@@ -391,6 +391,15 @@ def settle(storages: Iterable[Storage]) -> None:
         _settle(_with_companions(storages) if _companions else storages)
 
 
+def settle_one(storage: Storage) -> None:
+    """`settle` for the usual case, which needs no sorting out."""
+    if _companions or storage.node.primitive is RESHAPE:
+        settle([storage])
+    else:
+        _pending.imported_bytes = _pending.results = 0
+        evaluate([storage.node], storage.device)
+
+
 def _settle(storages: Iterable[Storage]) -> None:
     by_device: dict[Device, dict[Node, None]] = {}
     elements = []

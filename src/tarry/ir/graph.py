@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tarry.ir.node import Node
-from tarry.ir.primitives import PARAMETER, SCALAR, Family
+from tarry.ir.primitives import DATA, PARAMETER, SCALAR
 
 _serial = operator.attrgetter("serial")
 
@@ -15,13 +15,14 @@ _serial = operator.attrgetter("serial")
 def in_order(roots: Iterable[Node]) -> list[Node]:
     """Every node that `roots` depend on, themselves included, in the order they were made."""
     seen = set(roots)
-    pending = list(seen)
-    while pending:
-        for operand in pending.pop().operands:
+    found = list(seen)
+    for node in found:  # It grows as it is walked.
+        for operand in node.operands:
             if operand not in seen:
                 seen.add(operand)
-                pending.append(operand)
-    return sorted(seen, key=_serial)
+                found.append(operand)
+    found.sort(key=_serial)
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,36 +56,47 @@ class Capture:
     Two captures have equal keys exactly when one graph computes both.
     """
 
-    __slots__ = ("inputs", "key", "nodes", "outputs", "scalars")
+    __slots__ = ("computed", "inputs", "key", "nodes", "outputs", "scalars")
 
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
         """`nodes` is `in_order(outputs)`."""
         self.nodes, self.outputs = nodes, outputs
         self.inputs: list[Node] = []
         self.scalars: list[Node] = []
+        self.computed: list[Node] = []
+        """Every node but the inputs."""
+        # The key is flat, since every evaluation builds, hashes and compares one. A node is known
+        # by where its entry starts. An input's entry stands in for its first use.
         positions: dict[Node, int] = {}
         key: list[Hashable] = []
 
         # Inputs are numbered as they are first used: the order they were made in is an accident.
-        def place_input(node: Node) -> int:
-            position = positions[node] = len(key)
-            key.append((node.shape, node.dtype))
+        def place_input(node: Node) -> None:
+            positions[node] = len(key)
+            key.extend((node.shape, node.dtype))
             self.inputs.append(node)
-            return position
 
         for node in nodes:
             primitive = node.primitive
-            if primitive.family is Family.INPUT:
+            if primitive is DATA or primitive is PARAMETER:
                 continue
             if primitive is SCALAR:
                 self.scalars.append(node)
-            entry: list[Hashable] = [primitive, node.attributes, node.shape, node.dtype]
-            for operand in node.operands:
-                entry.append(positions[operand] if operand in positions else place_input(operand))
+            self.computed.append(node)
             positions[node] = len(key)
-            key.append(tuple(entry))
-        results = [positions[node] if node in positions else place_input(node) for node in outputs]
-        self.key: Hashable = (*key, *results)
+            key += (primitive, node.attributes, node.shape, node.dtype)
+            for operand in node.operands:
+                if operand in positions:
+                    key.append(positions[operand])
+                else:
+                    place_input(operand)
+            key.append(None)
+        for node in outputs:
+            if node in positions:
+                key.append(positions[node])
+            else:
+                place_input(node)
+        self.key: Hashable = tuple(key)
 
     def graph(self) -> Graph:
         copies: dict[Node, Node] = {}

@@ -18,6 +18,9 @@ MOST_THREADS = 1024
 # Instructions after which the driver returns, so that Python sees signals: about 50 ms.
 UNINTERRUPTED_WORK = 1 << 29
 
+_Word = ctypes.c_int64
+_START, _BUDGET = _Word(1), _Word(UNINTERRUPTED_WORK)
+
 
 def _python_function(name: str, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(ctypes.c_size_t, *parameters)((name, ctypes.pythonapi))
@@ -42,9 +45,9 @@ class Pool:
         self._library = jit.Library(code, driver.RUN, driver.WORKER)
         # Workers outlive everything, the interpreter included, so their code must as well.
         _python_function("Py_IncRef", ctypes.py_object)(self._library)
-        word = ctypes.c_int64
-        signature = ctypes.CFUNCTYPE(word, word, ctypes.c_char_p, ctypes.c_char_p, word, word)
-        self._run = signature(self._library.addresses[driver.RUN])
+        # Undeclared arguments pass fastest: bytes as pointers, and words as what they are.
+        self._run = ctypes.CFUNCTYPE(_Word)(self._library.addresses[driver.RUN])
+        self._run.argtypes = None  # type: ignore[assignment]
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -54,6 +57,7 @@ class Pool:
         count = Shared.WORKERS + (MOST_THREADS + 1) * Worker.SIZE
         memory = _python_function("PyMem_RawCalloc", ctypes.c_size_t, ctypes.c_size_t)(count, 8)
         self._address = -(-memory // 128) * 128
+        self._word = _Word(self._address)
         self._fields = ctypes.cast(self._address, ctypes.POINTER(ctypes.c_int64))
         self._fields[Shared.ACQUIRE] = _address_of("PyThread_acquire_lock_timed")
         self._fields[Shared.RELEASE] = _address_of("PyThread_release_lock")
@@ -75,14 +79,14 @@ class Pool:
                 self.threads += 1
 
     def run(self, table: bytes, frame: bytes) -> None:
-        position = 1
+        position = self._run(self._word, table, frame, _START, _BUDGET)
         while position != driver.FINISHED:
-            position = self._run(self._address, table, frame, position, UNINTERRUPTED_WORK)
+            position = self._run(self._word, table, frame, _Word(position), _BUDGET)
 
     def run_timed(self, table: bytes, frame: bytes) -> Iterator[tuple[int, int]]:
         """Make one call at a time, and yield when each started and ended."""
-        position = 1
+        position = _START.value
         while position != driver.FINISHED:
             start = time.perf_counter_ns()
-            position = self._run(self._address, table, frame, position, 0)
+            position = self._run(self._word, table, frame, _Word(position), _Word(0))
             yield start, time.perf_counter_ns()

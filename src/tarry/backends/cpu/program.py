@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
+from typing import Any
 
 from tarry.backends.cpu.calls import Call, Slots
 from tarry.backends.cpu.driver import Frame
@@ -20,6 +22,7 @@ from tarry.core.errors import EvaluationError
 from tarry.core.metrics import counters
 from tarry.core.pool import pool as memory_pool
 from tarry.core.sizes import Size, Symbol
+from tarry.schedule.memory import Place
 from tarry.schedule.scheduler import Schedule
 
 
@@ -39,25 +42,27 @@ class CpuProgram:
         self._libraries = {library for call in calls for library in call.libraries}
         self._shares = [call.shares for call in calls]
         self._overwritten = tuple(memory.overwritten)
-        self._outputs = [memory.places[output] for output in schedule.outputs]
-        self._inputs = [number for space, number in slots.symbols if space == "input"]
-        self._scalars = list(scalars)
+        outputs = [memory.places[output] for output in schedule.outputs]
+        are_results = outputs == [Place("result", number) for number in range(len(memory.results))]
+        self._outputs = None if are_results else outputs
+        inputs = [number for space, number in slots.symbols if space == "input"]
+        self._pick_inputs, self._pick_scalars = _picker(inputs), _picker(list(scalars))
         self._is_parallel = any(call.tasks != 1 for call in calls)
 
         scratch: Size = 0
         for each, tasks in {(call.scratch, call.tasks): None for call in calls}:
             scratch = sizes.maximum(scratch, each * sizes.minimum(tasks, THREADS))
         supplied = [
-            *(slots("input", number) for number in self._inputs),
+            *(slots("input", number) for number in inputs),
             *(slots("result", number) for number in range(len(memory.results))),
             *(slots("scalar", number) for number in scalars),
         ]
         self._table, varying = _table(calls, slots("arena"), supplied)
         framed = [THREADS, memory.arena, *varying]
         allocated = [memory.arena + scratch, *memory.results]
-        symbols = frozenset().union(*map(sizes.symbols_of, framed + allocated)) - {THREADS}
-        self._symbols = list(symbols)
-        evaluate = sizes.evaluator(allocated + framed, [THREADS, *self._symbols])
+        symbols = list(frozenset().union(*map(sizes.symbols_of, framed + allocated)) - {THREADS})
+        self._pick_sizes = _picker(symbols)
+        evaluate = sizes.evaluator(allocated + framed, [THREADS, *symbols])
 
         @lru_cache(maxsize=8)
         def measure(*values: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
@@ -79,21 +84,20 @@ class CpuProgram:
         sizes: Mapping[Symbol, int],
         timings: list[tuple[int, int]] | None = None,
     ) -> list[Buffer]:
-        threads = min(options.current().threads, MOST_THREADS) if self._is_parallel else 1
-        if threads > self._pool.threads:
-            self._pool.grow(threads)
-        arena_bytes, result_bytes, framed = self._measure(
-            threads, *[sizes[s] for s in self._symbols]
-        )
-        results = [Buffer.allocate(nbytes) for nbytes in result_bytes]
+        threads = 1
+        if self._is_parallel:
+            threads = min(options.current().threads, MOST_THREADS)
+            if threads > self._pool.threads:
+                self._pool.grow(threads)
+        arena_bytes, result_bytes, framed = self._measure(threads, *self._pick_sizes(sizes))
+        results = [*map(Buffer.allocate, result_bytes)]
         arena = memory_pool.take(arena_bytes) if arena_bytes else None
         frame = self._pack(
             0,
             arena.address if arena else 0,
             *framed,
-            *[inputs[number].address for number in self._inputs],
-            *[result.address for result in results],
-            *[scalars[number] for number in self._scalars],
+            *map(_address, (*self._pick_inputs(inputs), *results)),
+            *self._pick_scalars(scalars),
         )
         if self._overwritten:
             inputs = list(inputs)
@@ -108,7 +112,19 @@ class CpuProgram:
         if arena:
             memory_pool.give_back(arena)
         counters.kernels_run += self._launches
+        if self._outputs is None:
+            return results
         return [(inputs if space == "input" else results)[k] for space, k, _ in self._outputs]
+
+
+_address = operator.attrgetter("address")
+
+
+def _picker(keys: Sequence[Any]) -> Callable[[Any], Sequence[Any]]:
+    """`operator.itemgetter`, but giving a sequence for any number of keys."""
+    if len(keys) > 1:
+        return operator.itemgetter(*keys)
+    return (lambda items: (items[keys[0]],)) if keys else lambda _: ()
 
 
 @lru_cache(maxsize=1)
