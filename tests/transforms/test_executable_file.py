@@ -191,3 +191,11 @@ def test_random_edits_give_a_clear_error_or_a_program_that_runs(path, device, co
         except (ty.TarryError, ZeroDivisionError):
             pass
     assert 0 < ran < count
+
+
+def test_random_numbers_advance_at_each_call_of_a_loaded_executable(path, on_reference):
+    ty.random.seed(1)
+    ty.compile(lambda n: ty.random.uniform(size=(n,)), args=[ty.Dim("n")]).save(path)
+    loaded = ty.Executable.load(path)
+    for count in (4, 4, 0, 3):
+        assert loaded(count).tolist() == ty.random.uniform(size=(count,)).tolist()
