@@ -62,3 +62,21 @@ def test_a_size_may_be_zero():
     assert not sizes.at_most(1, N)
     with pytest.raises(TypeError, match="not known"):
         bool(N)
+
+
+def test_a_proof_about_many_minima_gives_up_early(monkeypatch):
+    tried = []
+    lower_bounds = sizes._lower_bounds
+    monkeypatch.setattr(
+        sizes, "_lower_bounds", lambda size: tried.append(size) or lower_bounds(size)
+    )
+    total = sizes.total(sizes.minimum(N, k) for k in range(2, 14))
+    tried.clear()
+    assert not sizes.at_most(total, 0)
+    assert len(tried) <= sizes.MOST_ATTEMPTS
+    assert sizes.at_most(total, 12 * N)
+
+
+def test_dividing_by_a_symbol_that_can_only_be_zero_gives_zero():
+    zero = Symbol("zero", 0, 0)
+    assert sizes.evaluate(M // zero, {M: 5, zero: 0}) == 0

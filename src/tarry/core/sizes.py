@@ -21,6 +21,9 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 # Inclusive. The only floats that appear are the infinities.
 Bounds: TypeAlias = tuple[float, float]
 
+# Cases that one proof may try. Each minimum in a sum would double them.
+MOST_ATTEMPTS = 32
+
 _serials = itertools.count()
 _interned: WeakValueDictionary[object, Expression] = WeakValueDictionary()
 
@@ -173,7 +176,7 @@ def _operation_bounds(name: str, left: Bounds, right: Bounds) -> Bounds:
         return -math.inf, math.inf
     if name == "mod":
         return 0, max(0, min(right[1] - 1, left[1] if left[0] >= 0 else math.inf))
-    if right[0] == right[1]:
+    if right[0] == right[1] > 0:
         low, high = (end if math.isinf(end) else end // right[0] for end in left)
         return low, high
     return min(left[0], 0), max(left[1], 0)
@@ -243,28 +246,40 @@ def total(addends: Iterable[Size]) -> Size:
 
 def at_most(left: Size, right: Size) -> bool:
     """Whether `left <= right` for every value of the symbols. False means "not proved"."""
-    slack = right - left
-    if isinstance(slack, int):
-        return slack >= 0
-    if slack.bounds[0] >= 0:
-        return True
-    # Intervals cannot see that `i < n` or `min(a, b) <= a`. Where the slack only shrinks as such
-    # an atom grows, it is enough to prove the claim with the atom at its limit.
-    for atom in {atom: None for atoms, _ in slack.terms for atom in atoms}:
-        factor = coefficient_of(slack, atom)
+    slacks = [right - left]
+    for _ in range(MOST_ATTEMPTS):
+        slack = slacks.pop()
+        if bounds(slack)[0] >= 0:
+            return True
+        if isinstance(slack, Expression):
+            slacks += reversed(_lower_bounds(slack))
+        if not slacks:
+            break
+    return False
+
+
+def _lower_bounds(size: Expression) -> list[Size]:
+    """Sizes that are no greater than `size`, with one of its atoms replaced by a limit.
+
+    Intervals cannot see that `i < n` or `min(a, b) <= a`.
+    """
+    for atom in {atom: None for atoms, _ in size.terms for atom in atoms}:
+        if not isinstance(atom, (Variable, Operation)):
+            continue
+        factor = coefficient_of(size, atom)
         if factor is None:
             continue
-        limits: list[Size] = []
-        if bounds(factor)[1] <= 0 and isinstance(atom, Variable):
-            limits = [atom.extent - 1]
-        elif isinstance(atom, Operation) and (
-            (atom.name == "min" and bounds(factor)[1] <= 0)
-            or (atom.name == "max" and bounds(factor)[0] >= 0)
-        ):
-            limits = [atom.left, atom.right]
+        low, high = bounds(factor)
+        if isinstance(atom, Variable):
+            limits = [atom.extent - 1] if high <= 0 else []
+        else:
+            shrinks = (atom.name == "min" and high <= 0) or (atom.name == "max" and low >= 0)
+            limits = [atom.left, atom.right] if shrinks else []
         if limits:
-            return any(at_most(0, slack + factor * (limit - atom)) for limit in limits)
-    return False
+            # A constant limit goes last: the intervals have already had the use of it.
+            limits.sort(key=lambda limit: isinstance(limit, int))
+            return [size + factor * (limit - atom) for limit in limits]
+    return []
 
 
 def coefficient_of(size: Size, atom: Atom) -> Size | None:
@@ -308,8 +323,10 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
 
 def floor_divide(size: Size, divisor: Size) -> Size:
     """`size // divisor`. The simplifications take a symbolic divisor to be non-zero."""
-    if divisor == 0 or (isinstance(size, int) and isinstance(divisor, int)):
-        return _ON_INTEGERS["div"](hint(size), hint(divisor))
+    if divisor == 0:
+        return 0
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor
     quotient, rest = _split_multiple(size, divisor)
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
         return quotient
@@ -320,8 +337,10 @@ def floor_divide(size: Size, divisor: Size) -> Size:
 
 def modulo(size: Size, divisor: Size) -> Size:
     """`size % divisor`. The simplifications take a symbolic divisor to be non-zero."""
-    if divisor == 0 or (isinstance(size, int) and isinstance(divisor, int)):
-        return _ON_INTEGERS["mod"](hint(size), hint(divisor))
+    if divisor == 0:
+        return 0
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size % divisor
     _, rest = _split_multiple(size, divisor)
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
         return rest
