@@ -3,16 +3,29 @@
 import random
 
 from tarry.core import sizes
-from tarry.core.dtypes import bool_, float32, float64, int16, int32, int64, uint8, uint32, uint64
+from tarry.core.dtypes import (
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint32,
+    uint64,
+)
 from tarry.core.sizes import Symbol
 from tarry.ir import build, combiners
 from tarry.ir import primitives as p
 from tarry.ir.graph import Graph
+from tests.support.guarded_memory import LARGEST_INPUT
 
+EXTENTS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 33)
 LARGEST_SYMBOL = 19
-LARGEST_INPUT = 4
 MOST_ELEMENTS = 40_000
-# Every dtype here but int16 holds any integer up to this.
+# A float32 holds any integer up to this. Integers may wrap, which is exact too.
 EXACT = 1 << 24
 
 
@@ -23,12 +36,12 @@ class RandomGraph:
             Symbol(name, r.choice([0, 0, 1, 2, 5]), hint=r.choice([1, 8, 40, 5000]))
             for name in "nm"[: r.choice([0, 0, 1, 2])]
         ]
-        self.extents = [r.choice([1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 33]) for _ in range(3)]
+        self.extents = r.choices(EXTENTS, k=3)
         self.extents += self.symbols * 2
-        self.dtype = r.choice([float32, float32, float64, int32, int64])
+        self.dtype = r.choice([float32, float32, float32, float64, int8, int16, int32, int64])
         self.parameters, self.scalars, self.magnitudes = [], [], {}
         self.values = [self.parameter(self.shape())]
-        moves = r.sample(MOVES, r.randint(3, 8)) + [RandomGraph.combine]
+        moves = [*r.sample(MOVES, r.randint(3, 8)), RandomGraph.combine]
         for _ in range(r.randint(3, 12)):
             made = r.choice(moves)(self, self.pick())
             if made is not None and len(made.shape) <= 5 and self.fits(made.shape):
@@ -38,11 +51,8 @@ class RandomGraph:
         self.donated = frozenset(k for k in range(len(self.parameters)) if r.random() < 0.6)
 
     def some_sizes(self):
-        r = self.random
-        return {
-            symbol: max(int(symbol.bounds[0]), r.choice([0, 1, r.randint(2, LARGEST_SYMBOL)] * 2 + [LARGEST_SYMBOL]))
-            for symbol in self.symbols
-        }
+        options = [0, 1, LARGEST_SYMBOL, *self.random.sample(range(2, LARGEST_SYMBOL), 2)]
+        return {each: max(each.bounds[0], self.random.choice(options)) for each in self.symbols}
 
     # Parts
 
@@ -182,9 +192,7 @@ class RandomGraph:
     def dot(self, left, right):
         depth = max(1, self.largest(left.shape[-1]))
         limit = int((EXACT // depth) ** 0.5)
-        same = right.operands == (left,) and self.magnitudes[left] <= limit
-        if not same:
-            left, right = self.small(left, limit), self.small(right, limit)
+        left, right = self.small(left, limit), self.small(right, limit)
         magnitude = self.magnitudes[left] * self.magnitudes[right] * depth
         return self.note(build.dot(left, right), magnitude)
 
@@ -208,8 +216,8 @@ class RandomGraph:
         return self.moved(build.elementwise(p.SELECT, less, x, self.like(x.shape)))
 
     def recast(self, x):
-        dtype = self.random.choice([int16, int32, int64, float32, float64, bool_])
-        return self.convert(self.convert(self.small(x, 1 << 14), dtype), self.dtype)
+        dtype = self.random.choice([int16, int32, int64, float16, float32, float64, bool_])
+        return self.convert(self.convert(self.small(x, 1 << 11), dtype), self.dtype)
 
     def transpose(self, x):
         order = self.random.sample(range(len(x.shape)), len(x.shape))
@@ -298,7 +306,7 @@ class RandomGraph:
     def normalise(self, x, axes=None):
         if not x.shape:
             return None
-        axes = axes or self.axes(x)
+        axes = axes or self.random.choice([self.axes(x), (len(x.shape) - 1,)])
         x = self.costly(x) if self.random.random() < 0.5 else x
         kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
         total = self.moved(build.reshape(self.fold(x, axes), kept))
@@ -347,8 +355,10 @@ class RandomGraph:
 
 MOVES = [
     getattr(RandomGraph, name)
-    for name in """
-        costly choose recast transpose transpose reshape reshape broadcast slice slide gather
-        scatter update concatenate stencil reduce moments normalise multiply gram attend scan rank
-    """.split()
+    for name in (
+        *("costly", "choose", "recast", "transpose", "transpose", "reshape", "reshape"),
+        *("broadcast", "slice", "slide", "gather", "scatter", "update", "concatenate", "stencil"),
+        *("reduce", "moments", "moments", "normalise", "normalise", "multiply", "gram", "attend"),
+        *("scan", "rank"),
+    )
 ]

@@ -92,7 +92,7 @@ class Cuts:
             for point in self._points[loop]
             if not sizes.at_most(point, 0) and not sizes.at_most(loop.extent, point)
         ]
-        inside.sort(key=cmp_to_key(lambda a, b: -1 if sizes.at_most(a, b) else 1))
+        inside.sort(key=cmp_to_key(_compare))
         return [Span(*pair) for pair in itertools.pairwise([0, *inside, loop.extent])]
 
     @property
@@ -106,6 +106,10 @@ class Cuts:
     def cells(self) -> Iterator[dict[Variable, Span]]:
         for spans in itertools.product(*map(self._spans, self._cut)):
             yield dict(zip(self._cut, spans))
+
+
+def _compare(a: Size, b: Size) -> int:
+    return -1 if sizes.at_most(a, b) else 1
 
 
 def _are_ordered(a: Size, b: Size) -> bool:

@@ -29,6 +29,8 @@ MOST_TAPS = 32
 MOST_PARTS = 4
 # Evaluations that cost less than launching one more kernel.
 NEGLIGIBLE_WORK = 256
+# Divisions in an index that a reshape may add to. Each one out of order can double them.
+MOST_DIVISIONS = 16
 
 # The primitives whose result is their first operand with some elements replaced.
 UPDATES = (primitives.UPDATE_SLICE, primitives.SCATTER)
@@ -80,7 +82,7 @@ class _Fusion:
                 self.concatenate(node, position)
         elif node.primitive is primitives.RESHAPE:
             # A reshape of memory is the same memory, so it is never stored itself.
-            if node in self.deadlines or self.hides_order(node, uses):
+            if node in self.deadlines or self.hides_order(node, uses) or _is_tangled(uses):
                 self.require(node.operands[0], self.deadlines.get(node, len(self.graph.nodes)))
             self.compute(node, uses)
         elif node in self.deadlines or self.blocks_update(node, position, uses):
@@ -270,6 +272,10 @@ class _Fusion:
         target, operand = group.sweep(node, axis)
         group.stores.append((target, target))
         self.need(group, operand)
+
+
+def _is_tangled(uses: list[Use]) -> bool:
+    return any(sum(map(len, map(indexing.operations_in, at))) > MOST_DIVISIONS for _, at in uses)
 
 
 def _may_repeat(recipe: Recipe, use: Use, evaluations: int, volume: int) -> bool:

@@ -105,6 +105,8 @@ class Group:
             not self._is_ordered
             and sizes.product(node.shape) == sizes.product(extents)
             and indexing.flatten(index, node.shape) == indexing.flatten_loops(self.loops)
+            # The index into a part of a concatenation runs on past the part's ends.
+            and (not self.cuts or all(map(_is_within, index, node.shape)))
         )
 
     @property
@@ -267,6 +269,10 @@ class Group:
         self._nests.update(dict.fromkeys(lookups, self.scope(outer)))
         operands = [Element(table, _merged(rest, lookups, axes))]
         return Step((*operands, *(Element(each, outer) for each in indices)), lookups=lookups)
+
+
+def _is_within(position: Size, extent: Size) -> bool:
+    return sizes.at_most(0, position) and sizes.at_most(position + 1, extent)
 
 
 def _element_of(node: Node, index: Shape) -> Element:

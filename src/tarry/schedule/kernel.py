@@ -32,9 +32,12 @@ class _Interned(type):
 
     def __call__(cls: type[T], *arguments: Any, **keywords: Any) -> T:
         made: Any = type.__call__(cls, *arguments, **keywords)
-        term: T = _terms.setdefault((cls, *vars(made).values()), made)
-        if term is made:
+        key = (cls, *vars(made).values())
+        term: T | None = _terms.get(key)
+        if term is None:
+            # Finished before it is shared, since another thread may be scheduling too.
             vars(made)["variables"] = made.free_variables()
+            term = _terms.setdefault(key, made)
         return term
 
 

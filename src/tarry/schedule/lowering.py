@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 
 from tarry.core import sizes
 from tarry.core.dtypes import float64, int64
 from tarry.core.sizes import Size, Variable
 from tarry.ir import combiners, primitives
+from tarry.ir.combiners import Combiner
 from tarry.ir.literal import Literal
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family, Primitive
@@ -17,7 +20,7 @@ from tarry.schedule import estimates
 from tarry.schedule.cells import Span, part_at
 from tarry.schedule.fusion import UPDATES, memory_of
 from tarry.schedule.group import Element, Group, Step
-from tarry.schedule.indexing import Lookup, flatten, flatten_loops, variable
+from tarry.schedule.indexing import Lookup, flatten, flatten_loops, variable, variables_of
 from tarry.schedule.kernel import (
     Apply,
     Argument,
@@ -68,25 +71,33 @@ def _shared(kernel: Kernel) -> Kernel:
 
 
 def _merge_siblings(kernel: Kernel) -> Kernel | None:
-    """Make one fold of two that fusion gave the same loops."""
-    seen: dict[Loops, Fold] = {}
-    for second in kernel.find(Fold):
-        first = seen.setdefault(second.loops, second)
-        if first is not second and second.loops:
-            break
-    else:
+    """Make one fold of the first few that fusion gave the same loops."""
+    families: defaultdict[Loops, list[Fold]] = defaultdict(list)
+    for fold in kernel.find(Fold):
+        families[fold.loops].append(fold)
+    folds = next((folds for loops, folds in families.items() if loops and len(folds) > 1), None)
+    if folds is None:
         return None
-    combiner = combiners.side_by_side(first.combiner, second.combiner)
-    both = replace(first, operands=first.operands + second.operands, combiner=combiner)
-    offsets: dict[Term, int] = {first: 0, second: len(first.operands)}
+    operands = tuple(operand for fold in folds for operand in fold.operands)
+    merged = replace(folds[0], operands=operands, combiner=_side_by_side(folds))
+    starts = accumulate((len(fold.operands) for fold in folds), initial=0)
+    offsets: dict[Term, int] = dict(zip(folds, starts))
 
     def rule(original: Term, term: Term) -> Term:
         if isinstance(original, Result) and original.operands[0] in offsets:
             accumulator = original.accumulator + offsets[original.operands[0]]
-            return Result(term.dtype, (both,), accumulator)
+            return Result(term.dtype, (merged,), accumulator)
         return term
 
     return kernel.with_terms(rule)
+
+
+def _side_by_side(folds: Sequence[Fold]) -> Combiner:
+    """Joined by halves, because each join copies both of its sides."""
+    if len(folds) == 1:
+        return folds[0].combiner
+    half = len(folds) // 2
+    return combiners.side_by_side(_side_by_side(folds[:half]), _side_by_side(folds[half:]))
 
 
 def _within(kernel: Kernel, cell: Mapping[Variable, Span]) -> Kernel:
@@ -167,8 +178,11 @@ class _Lowering:
         if node.primitive is primitives.SCATTER:
             place = flatten(element.at, node.shape)
             return Scattered(node.dtype, (value, *indices), place, step.lookups, node.attributes[1])
-        for lookup, index in zip(step.lookups, indices):
-            value = _looking_up(value, lookup, index)
+        # An axis may be empty only if the result is, and then some loop around this one is too.
+        inner = sorted(variables_of(*element.at).difference(self.group.loops), key=repr)
+        doubtful = [loop for loop in inner if not sizes.at_most(1, loop.extent)]
+        for lookup, index, extent in zip(step.lookups, indices, extents):
+            value = _looking_up(value, lookup, index, [] if sizes.at_most(1, extent) else doubtful)
         return value
 
     def generator(self, element: Element) -> Term:
@@ -210,12 +224,20 @@ def _clamped(index: Term, extent: Size) -> Term:
     return _apply(primitives.MAXIMUM, below, Constant(int64, (), Literal.of(0, int64)))
 
 
-def _looking_up(value: Term, lookup: Lookup, index: Term) -> Term:
-    """`value`, with `lookup` given by `index` wherever it appears."""
+def _looking_up(value: Term, lookup: Lookup, index: Term, inside: Sequence[Variable]) -> Term:
+    """`value`, with `lookup` given by `index` wherever it appears.
+
+    Nothing that uses it is hoisted out of the loops in `inside`.
+    """
 
     def bind(_: Term, term: Term) -> Term:
-        if isinstance(term, Indexed) and lookup in sizes.symbols_of(term.index):
-            return replace(term, operands=(*term.operands, index), lookups=(*term.lookups, lookup))
-        return term
+        if not isinstance(term, Indexed) or lookup not in sizes.symbols_of(term.index):
+            return term
+        held = index
+        for loop in inside:
+            if loop not in term.variables | index.variables:
+                # It is never below zero, so this only makes it depend on the loop.
+                held = _apply(primitives.MAXIMUM, held, Position(int64, (), -loop, ()))
+        return replace(term, operands=(*term.operands, held), lookups=(*term.lookups, lookup))
 
     return rewrite([value], bind)[0]
