@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -24,6 +24,10 @@ if hasattr(os, "register_at_fork"):
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
+# A linker keeps about 9 kB for each library that it has ever held, so it is replaced after this
+# many. It then lives only as long as one of them does.
+LIBRARIES_PER_LINKER = 64
+
 _library_numbers = itertools.count()
 
 
@@ -36,8 +40,8 @@ def _machine(target: Target) -> Any:
     )
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
@@ -72,7 +76,8 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         with _lock:
-            self._tracker = builder.link(_linker(), f"tarry{next(_library_numbers)}")
+            number = next(_library_numbers)
+            self._tracker = builder.link(_linker(number // LIBRARIES_PER_LINKER), f"tarry{number}")
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in names}
 
 
