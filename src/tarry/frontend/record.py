@@ -80,11 +80,11 @@ def read(x: Tensor, dtype: DType | None = None) -> Node:
     return node if dtype is None else convert(node, dtype)
 
 
-def tensor_on(storage: Storage, view: View) -> Tensor:
+def tensor_on(storage: Storage, view: View, frames: int = 2) -> Tensor:
     x = _new(Tensor)
     x._storage, x._view, x.name, x._names = storage, view, None, None
     x._shape = view[-1].shape if view else storage.node.shape
-    x._source = here(2) if current().capture_source else None
+    x._source = here(frames) if current().capture_source else None
     return x
 
 

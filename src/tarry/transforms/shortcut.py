@@ -10,6 +10,9 @@ import operator
 from typing import Any
 
 from tarry.core import sizes, tree
+from tarry.core.buffer import Buffer
+from tarry.core.dtypes import DType
+from tarry.core.sizes import Shape
 from tarry.frontend.record import tensor_on
 from tarry.frontend.storage import Storage
 from tarry.frontend.tensor import Tensor
@@ -19,6 +22,8 @@ from tarry.transforms.signature import Call
 from tarry.transforms.trace import Symbols, TensorResult, Trace, copied
 
 MISSED: Any = object()
+# From the result's tensor to the user's call: `tensor_on`, `_tensor`, `run` and `__call__`.
+_FRAMES = 5
 
 are_tensors = frozenset({Tensor}).issuperset
 # All that `Call` learns of one tensor, and whether it has its value. Aliasing is checked apart.
@@ -79,12 +84,15 @@ class Shortcut:
             inputs.append(node.payload)
         inputs += trace.constants
         buffers = self._program.run(inputs, self._scalars, self._symbols)
-        results = []
-        for (shape, stored_dtype, dtype), buffer in zip(self._results, buffers):
-            if buffer.error is not None:
-                raise buffer.error.with_traceback(None)
-            node = Node(
-                DATA, (), (), shape, stored_dtype, buffer if buffer.is_owned else copied(buffer)
-            )
-            results.append(tensor_on(Storage(node, dtype, trace.device, None), ()))
-        return results[0] if trace.structure is None else tree.unflatten(trace.structure, results)
+        if trace.structure is None:
+            return self._tensor(self._results[0], buffers[0])
+        return tree.unflatten(trace.structure, [*map(self._tensor, self._results, buffers)])
+
+    def _tensor(self, result: tuple[Shape, DType, DType], buffer: Buffer) -> Tensor:
+        if buffer.error is not None:
+            raise buffer.error.with_traceback(None)
+        shape, stored_dtype, dtype = result
+        node = Node(
+            DATA, (), (), shape, stored_dtype, buffer if buffer.is_owned else copied(buffer)
+        )
+        return tensor_on(Storage(node, dtype, self._trace.device, None), (), _FRAMES)
