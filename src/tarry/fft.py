@@ -11,11 +11,11 @@ are in single precision unless the input, or for integers the default float, is 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tarry.core import guards, sizes
 from tarry.core.dtypes import ALL, ORDERED, DType, float64
-from tarry.core.errors import ArgumentError, DTypeError, ShapeError
+from tarry.core.errors import ArgumentError, AttributeLookupError, DTypeError, ShapeError
 from tarry.core.options import current
 from tarry.core.sizes import Size
 from tarry.frontend import (
@@ -281,3 +281,12 @@ def ifftshift(x: Tensor, /, axes: Axes = None) -> Tensor:
     [0, 1, 2, -2, -1]
     """
     return _shifted(x, axes, -1)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        general = name.removesuffix("2") + "n"
+        is_planar = name.endswith("2") and general in __all__
+        advice = f": use ty.fft.{general}(x, axes=(-2, -1))" if is_planar else ""
+        raise AttributeLookupError(f"module 'tarry.fft' has no attribute {name!r}{advice}")

@@ -28,6 +28,12 @@ from tarry.frontend import suggestions
         (lambda x: x[0].transpose(0, 1), ValueError, "x.transpose((1, 0))"),
         (lambda x: ty.transpose(x, -1, -2), ValueError, "x.transpose((0, 2, 1))"),
         (lambda x: x.flatten(1), ValueError, "x.reshape(x.shape[0], -1)"),
+        (lambda x: ty.sum(x, 0, ty.int8), TypeError, "name the rest, as dtype=, keepdims=, out="),
+        (lambda x: ty.round(x, 2), TypeError, "ty.round(x * 100) / 100"),
+        (lambda x: ty.fft.rfft2, AttributeError, "ty.fft.rfftn(x, axes=(-2, -1))"),
+        (lambda x: x.strides, AttributeError, "x.is_contiguous(order)"),
+        (lambda x: x.sum(True), TypeError, "an axis must be an integer, not True"),
+        (lambda x: x.var(ddof=1, correction=0), ValueError, "give only one"),
         (lambda x: x > 0 and x < 1, ValueError, "Use ty.any or ty.all"),
     ],
 )

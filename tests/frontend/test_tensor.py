@@ -1,4 +1,5 @@
 import copy
+import math
 import pickle
 import threading
 
@@ -172,3 +173,18 @@ def test_pythons_own_functions_and_errors_through_numpy():
     assert (round(x[0]), round(x[0], 1)) == (7, 7.2)
     with pytest.raises(ty.ShapeError, match=r"np.sum\(x, axis=3\)"):
         np.sum(x, axis=3)
+
+
+@pytest.mark.parametrize("rounding", [math.floor, math.ceil, math.trunc])
+@pytest.mark.parametrize("number", [-1.5, 2**60 + 1])
+def test_python_rounds_a_tensor_as_it_does_the_number(rounding, number):
+    assert rounding(ty.asarray(number)) == rounding(number)
+
+
+@pytest.mark.parametrize("part", [ty.real, ty.imag])
+def test_a_write_to_a_part_is_never_lost(part):
+    z, x = ty.asarray([1 + 2j], axis_names=("time",)), ty.zeros(1)
+    with pytest.raises(ty.ArgumentError, match="not a view"):
+        part(z)[0] = 7
+    ty.real(x)[0] = 7
+    assert x.tolist() == [7] and part(z).axis_names == ("time",)

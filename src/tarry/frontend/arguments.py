@@ -98,6 +98,8 @@ def axis(value: Any, x: Tensor, added: int = 0) -> int:
     """An axis of `x`, or of a result with `added` more axes, counted from the front."""
     if isinstance(value, str):
         return _named_axis(value, x, added)
+    if isinstance(value, bool):
+        raise DTypeError(f"an axis must be an integer, not {value}")
     rank = len(x._shape) + added
     found = value if type(value) is int else integer(value, "an axis")
     if not -rank <= found < rank:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tarry.core.dtypes import ALL, NUMBERS, ORDERED, REALS
 from tarry.core.errors import ArgumentError, DTypeError
-from tarry.frontend import importing, mapping
+from tarry.frontend import importing, mapping, record
 from tarry.frontend.arguments import Operand
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import exact, rounded_once
@@ -160,24 +160,34 @@ def abs(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     return apply(primitives.ABS, x, out=out)
 
 
+def _part(take: Callable[[Term], Term], x: Tensor, out: Tensor | None) -> Tensor:
+    made = exact(take, x, out=out)
+    if out is not None:
+        return made
+    # NumPy's is a view, so a write to it would be meant for `x`, and be lost.
+    sealed = record.as_part(made)
+    sealed._names = made._names
+    return sealed
+
+
 @operation(x=ALL)
 def real(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
-    """The real part, as a new tensor.
+    """The real part. A real tensor is its own; that of a complex one cannot be written to.
 
     >>> ty.real(ty.asarray([1 + 2j])).tolist()
     [1.0]
     """
-    return exact(lambda x: x.real, x, out=out)
+    return x if out is None and not x.dtype.is_complex else _part(lambda z: z.real, x, out)
 
 
 @operation(x=ALL)
 def imag(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
-    """The imaginary part, as a new tensor. That of a real number is zero.
+    """The imaginary part, which cannot be written to. That of a real number is zero.
 
     >>> ty.imag(ty.asarray([1 + 2j])).tolist()
     [2.0]
     """
-    return exact(lambda x: x.imag, x, out=out)
+    return _part(lambda z: z.imag, x, out)
 
 
 @operation(x=ALL)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -50,9 +52,9 @@ def _admit(
         found = [importing.promoted(operands)] * len(operands)
     else:
         # Host data joins the tensors, among the later arguments if there is none among these.
-        tensors = [x for x in given.values() if isinstance(x, Tensor)]
-        device = record.device_of(list(given.values()) if tensors else others)
-        operands = [importing.as_tensor(value, device) for value in given.values()]
+        values = list(given.values())
+        device = record.device_of(values if any(isinstance(x, Tensor) for x in values) else others)
+        operands = [importing.as_tensor_among(x, [*values, *others], device) for x in values]
         found = [x.dtype for x in operands]
     for parameter, dtype in zip(given, found):
         allowed = declared.dtypes[parameter]
@@ -81,6 +83,7 @@ def operation(
         keywords = parameters[code.co_posonlyargcount :]
         assert parameters[: len(allowed)] == tuple(allowed)
         known = frozenset(keywords)
+        most = sys.maxsize if code.co_flags & inspect.CO_VARARGS else code.co_argcount
         accepted = [frozenset(each) for each in allowed.values()]
         numbers = {kind for kind in _NUMBERS if promotes and _NUMBERS[kind] in accepted[-1]}
         run = function if names is None else names(function)
@@ -89,6 +92,8 @@ def operation(
         def checked(*args: Any, **kwargs: Any) -> Any:
             if kwargs and not known.issuperset(kwargs):
                 raise suggestions.wrong_keyword(name, keywords, kwargs)
+            if len(args) > most:
+                raise suggestions.too_many_arguments(name, parameters[:most], parameters[most:])
             for value, fits in zip(args, accepted):
                 kind = type(value)
                 if not (value._storage.dtype in fits if kind is Tensor else kind in numbers):

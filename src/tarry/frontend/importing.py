@@ -31,6 +31,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (int, float, complex))
 
 
+def full_name(value: Any) -> str:
+    """Its class with the library's name, since other libraries have a `Tensor` too."""
+    return f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
+
+
 def weak(value: Any) -> Any:
     """A NumPy scalar as the Python number that it counts as. Anything else is unchanged."""
     return value.item() if isinstance(value, np.generic) else value
@@ -163,7 +168,13 @@ def node_of(data: Any, dtype: DType | None) -> Node:
         return record.number(data, (), dtype or arguments.dtype(own))
     if is_number(data) or isinstance(data, _SEQUENCES):
         return _from_python(data, dtype)
-    array = np.asarray(data)
+    try:
+        array = np.asarray(data)
+    except TypeError as error:
+        advice = ". Try ty.from_dlpack" if hasattr(data, "__dlpack__") else ""
+        raise DTypeError(
+            f"cannot read this {full_name(data)} as an array: {error}{advice}"
+        ) from error
     if array.dtype.kind in "OUS":
         raise DTypeError(
             f"cannot make a tensor from {type(data).__name__}: "
@@ -178,9 +189,31 @@ def as_tensor(data: Any, device: Device | None = None) -> Tensor:
     return record.result(node_of(data, None), device or current().device)
 
 
+def _is_double(x: Any) -> bool:
+    if isinstance(x, Tensor):
+        return x.dtype is float64 or x.dtype is complex128
+    return isinstance(x, np.ndarray) and x.dtype in (np.float64, np.complex128)
+
+
+def as_tensor_among(data: Any, operands: Sequence[Any], device: Device | None = None) -> Tensor:
+    """One of `operands` as a tensor, on the device of the others unless one is given.
+
+    Beside double precision, Python's floats are read as they are. By way of the default float they
+    would lose digits, and the result's dtype would not show it.
+    """
+    if isinstance(data, Tensor):
+        return data
+    dtype = None
+    if any(map(_is_double, operands)):
+        types = _leaf_types([data])
+        if types <= {bool, int, float, complex} and types & {float, complex}:
+            dtype = complex128 if complex in types else float64
+    return record.result(node_of(data, dtype), device or record.device_of(operands))
+
+
 def as_operands(operands: Sequence[Any]) -> list[Any]:
     """Each as a Python number or a tensor. Host data goes to the device of the tensors."""
     return [
-        x if isinstance(x, Tensor) or is_number(x) else as_tensor(x, record.device_of(operands))
+        x if isinstance(x, Tensor) or is_number(x) else as_tensor_among(x, operands)
         for x in map(weak, operands)
     ]

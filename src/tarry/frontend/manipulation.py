@@ -288,7 +288,7 @@ def _tensors(arrays: Any, action: str) -> list[Tensor]:
     if not isinstance(arrays, (list, tuple)):
         raise DTypeError(f"{action} takes a list or tuple of tensors, not {type(arrays).__name__}")
     device = record.device_of(arrays)
-    return [importing.as_tensor(each, device) for each in arrays]
+    return [importing.as_tensor_among(each, arrays, device) for each in arrays]
 
 
 @operation()

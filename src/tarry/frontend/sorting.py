@@ -146,7 +146,7 @@ def searchsorted(
     if side not in ("left", "right"):
         raise ArgumentError(f"side is 'left' or 'right', not {side!r}")
     device = record.device_of([x1, x2])
-    x1 = importing.as_tensor(x1, device)
+    x1 = importing.as_tensor_among(x1, [x1, x2])
     if x1.ndim != 1:
         raise ShapeError(
             f"searchsorted looks in a vector, not in shape {static(x1._shape)}",

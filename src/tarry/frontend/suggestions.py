@@ -66,6 +66,7 @@ _RENAMED = {
 _DTYPES = {"double": "float64", "float": "float32", "half": "float16", "int": "int32"}
 _DTYPES |= {"long": "int64", "bfloat16": "bfloat16", "bool": "bool"}
 _SWAP = "use ty.permute_dims(x, axes), ty.moveaxis(x, source, destination) or x.mT"
+_STRIDES = "ask x.is_contiguous(order) or ty.shares_memory(a, b)"
 _ADVICE = {
     "backward": "use ty.grad(fn), which returns the gradients",
     "chunk": "use ty.split(x, sections), whose sections must be equal",
@@ -77,11 +78,13 @@ _ADVICE = {
     "dot": "use x @ y or ty.vecdot(x, y)",
     "expand": "use ty.broadcast_to(x, shape), in which a size cannot be -1",
     "expand_as": "use ty.broadcast_to(x, other.shape)",
+    "flat": "use x.reshape(-1)",
     "fill": "write x[...] = value",
     "fill_": "write x[...] = value",
     "copy_": "write x[...] = other",
     "zero_": "write x[...] = 0",
     "gather": "use ty.take_along_axis(x, indices, axis=...)",
+    "isclose": "use ty.allclose, or write abs(a - b) <= atol + rtol * abs(b)",
     "masked_select": "write x[mask]",
     "names": "use x.axis_names",
     "narrow": "use a slice, as in x[:, start : start + length]",
@@ -89,6 +92,8 @@ _ADVICE = {
     "permute": "use ty.permute_dims(x, axes) or x.transpose(axes), with the axes in a tuple",
     "ravel": "use x.reshape(-1), which is a view where it can be, or x.flatten(), a copy",
     "repeat_interleave": "use ty.repeat(x, repeats, axis=...)",
+    "stride": _STRIDES,
+    "strides": _STRIDES,
     "swapaxes": _SWAP,
     "swapdims": _SWAP,
     "t": "use x.T",
@@ -177,3 +182,14 @@ def wrong_keyword(function: str, keywords: Sequence[str], given: Iterable[str]) 
     elif function in ("max", "min") and unknown in ("dim", "keepdim"):
         advice += f". It gives only the values; for the indices too, use ty.{function}_with_index"
     return KeywordError(f"{function} has no parameter {unknown}=: {advice}")
+
+
+def too_many_arguments(
+    function: str, positional: Sequence[str], keywords: Sequence[str]
+) -> KeywordError:
+    """The error for a call that gives more by position than a function takes."""
+    message = f"{function} takes only {', '.join(positional)} by position"
+    if function == "round":
+        return KeywordError(f"{message}: for some decimals, write ty.round(x * 100) / 100")
+    advice = f": name the rest, as {', '.join(f'{each}=' for each in keywords)}" if keywords else ""
+    return KeywordError(message + advice)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -121,13 +122,12 @@ class Tensor:
     @property
     def real(self) -> Tensor:
         """The real part. That of a complex tensor cannot be written to."""
-        return record.as_part(arithmetic.real(self)) if self.dtype.is_complex else self
+        return arithmetic.real(self)
 
     @property
     def imag(self) -> Tensor:
         """The imaginary part. It cannot be written to."""
-        part = arithmetic.imag if self.dtype.is_complex else creation.zeros_like
-        return record.as_part(part(self))
+        return arithmetic.imag(self)
 
     def conj(self) -> Tensor:
         """`ty.conj` of this tensor."""
@@ -265,14 +265,14 @@ class Tensor:
     ) -> Tensor:
         """`ty.var` of this tensor. It also takes NumPy's `dtype` and `ddof`, for `np.var`."""
         x = self.astype(dtype or self.dtype, copy=False)
-        return reductions.var(x, axis, **{"correction": ddof, **options})
+        return reductions.var(x, axis, **_corrected(ddof, options))
 
     def std(
         self, axis: Axes = None, *, dtype: DType | None = None, ddof: float = 0, **options: Any
     ) -> Tensor:
         """`ty.std` of this tensor. It also takes NumPy's `dtype` and `ddof`, for `np.std`."""
         x = self.astype(dtype or self.dtype, copy=False)
-        return reductions.std(x, axis, **{"correction": ddof, **options})
+        return reductions.std(x, axis, **_corrected(ddof, options))
 
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.get(self, key)
@@ -305,6 +305,17 @@ class Tensor:
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(reading.to_number(self, "round()"), digits)
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __floor__(self) -> int:
+        number: float = reading.to_number(self, "floor()")
+        return math.floor(number)
+
+    def __ceil__(self) -> int:
+        number: float = reading.to_number(self, "ceil()")
+        return math.ceil(number)
 
     def __index__(self) -> int:
         if self._shape or not self.dtype.is_integer:
@@ -520,12 +531,19 @@ class Tensor:
         return logic.bitwise_invert(self)
 
 
-_OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
+_OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple, range)
 
 
 def _operator(operation: Callable[..., Tensor], left: Any, right: Any) -> Tensor:
     if isinstance(left, _OPERANDS) and isinstance(right, _OPERANDS):
         return operation(left, right)
+    foreign = right if isinstance(left, Tensor) else left
+    if hasattr(foreign, "__dlpack__"):
+        # Left to Python, `==` would be False, and `+` would fail for "Tensor and Tensor".
+        raise DTypeError(
+            f"cannot combine a tensor with a {importing.full_name(foreign)}: "
+            "convert that with ty.asarray or ty.from_dlpack"
+        )
     return cast(Tensor, NotImplemented)
 
 
@@ -533,6 +551,12 @@ def _in_place(operation: Callable[..., Tensor], x: Tensor, other: Any) -> Tensor
     if 0 in x._shape:  # As `out=`, it would be resized.
         return mapping.deliver(operation(x, other), x, resizes=False)
     return operation(x, other, out=x)
+
+
+def _corrected(ddof: float, options: dict[str, Any]) -> dict[str, Any]:
+    if ddof != 0 and "correction" in options:
+        raise ArgumentError("ddof= and correction= mean the same: give only one")
+    return {"correction": ddof, **options}
 
 
 def _widened(x: Tensor, dtype: DType) -> Tensor:
@@ -555,6 +579,7 @@ from tarry.frontend import (  # noqa: E402
     datatypes,
     declaration,
     exchange,
+    importing,
     indexing,
     linear_algebra,
     logic,
