@@ -103,3 +103,14 @@ def test_symbolic_sizes():
 def test_mistakes(call, message):
     with pytest.raises(ty.TarryError, match=message):
         call(ty.asarray(np.zeros((2, 3))))
+
+
+@pytest.mark.parametrize("subscripts", ["ijk->kij", "iij->ji", "iii->i", "...ii->...i", "kji"])
+def test_a_write_through_an_einsum_that_sums_nothing(subscripts):
+    def program(xp, x):
+        x = xp.asarray(x, copy=True)
+        view = xp.einsum(subscripts, x)
+        view[1:] *= -2
+        return x
+
+    agrees(program, sample((3, 3, 3)))

@@ -58,3 +58,32 @@ def test_matplotlib_draws_tensors_as_it_draws_arrays():
         return np.asarray(canvas.buffer_rgba())
 
     np.testing.assert_array_equal(pixels(ty.asarray(GRID) + 0), pixels(GRID))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.add.at(x, ([0, 0], [1, 1]), 5),
+        lambda x: np.add(x, 1, out=x, where=x > 2),
+        lambda x: np.clip(x[::-1], 1, 3, out=x),
+        lambda x: np.modf(x[0] / 2, out=(x[1], None))[0],
+        lambda x: np.add.accumulate(x, axis=1, out=x),
+    ],
+)
+def test_any_ufunc_writes_into_a_tensor(write):
+    x, array = ty.asarray(GRID), GRID.copy()
+    before = x + 0
+    assert isinstance(write(x), ty.Tensor) == isinstance(write(array), np.ndarray)
+    assert x.tolist() == array.tolist() and before.tolist() == GRID.tolist()
+
+
+@pytest.mark.peers
+def test_another_librarys_tensor_is_told_the_way_in():
+    import torch
+
+    ours, theirs = ty.ones(2), torch.ones(2)
+    for mistake in (lambda: ours == theirs, lambda: theirs + ours):
+        with pytest.raises(ty.DTypeError, match=r"torch\.Tensor: convert that with ty\.asarray"):
+            mistake()
+    with pytest.raises(ty.DTypeError, match=r"ty\.from_dlpack"):
+        ty.asarray(theirs.bfloat16())

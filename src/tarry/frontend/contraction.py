@@ -13,7 +13,7 @@ from tarry.core import guards, sizes
 from tarry.core.dtypes import NUMBERS
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.sizes import Shape, Size
-from tarry.frontend import arguments, importing, record, views
+from tarry.frontend import arguments, importing, manipulation, record, views
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
 from tarry.frontend.storage import fit, static
@@ -156,6 +156,18 @@ def _contracted(operands: Sequence[Tensor], inputs: Sequence[Labels], output: La
     return record.viewed(made, views.rearranging(made._shape, list(map(labels.index, output))))
 
 
+def _rearranged(x: Tensor, labels: Labels, output: Labels) -> Tensor:
+    """The view that takes the diagonal of each repeated label, and puts the axes in order."""
+    _extents([x], [labels])
+    for label in output:
+        while labels.count(label) > 1:
+            first = labels.index(label)
+            pair = first, labels.index(label, first + 1)
+            x = manipulation.diagonal(x, 0, *pair)
+            labels = (*[each for axis, each in enumerate(labels) if axis not in pair], label)
+    return manipulation.permute_dims(x, list(map(labels.index, output)))
+
+
 def _labels(term: str, spare: int) -> Labels:
     head, ellipsis, tail = term.partition("...")
     return (*head, *range(-spare if ellipsis else 0, 0), *tail)
@@ -195,10 +207,10 @@ def _parsed(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[Labels], 
 
 @operation()
 def einsum(subscripts: str, /, *operands: Tensor) -> Tensor:
-    """A sum of products in Einstein's notation, as in NumPy. The result is never a view.
+    """A sum of products in Einstein's notation, as in NumPy.
 
     Operands are multiplied a pair at a time, as matrix products, in an order that keeps the
-    intermediates small.
+    intermediates small. With one operand and nothing to sum, the result is a view.
 
     >>> x = ty.asarray([[1, 2], [3, 4]])
     >>> ty.einsum("ij,jk->ik", x, x).tolist(), ty.einsum("ii", x).item()
@@ -213,6 +225,8 @@ def einsum(subscripts: str, /, *operands: Tensor) -> Tensor:
             f"einsum takes numbers, not {dtype}: convert with astype",
             origins=record.operand_origins(tensors),
         )
+    if len(tensors) == 1 and set(inputs[0]) == set(output):
+        return _rearranged(tensors[0], inputs[0], output)
     return _contracted(tensors, inputs, output)
 
 

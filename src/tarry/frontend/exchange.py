@@ -25,11 +25,24 @@ def call_ufunc(
     is_plain = method == "__call__" and keywords.keys() <= {"out"}
     if ours is not None and is_plain and all(isinstance(each, Tensor) for each in targets):
         return ours.function(*inputs, out=targets[0]) if targets else ours.function(*inputs)
-    # NumPy could write only to a snapshot.
-    if any(isinstance(each, Tensor) for each in (inputs[:1] if method == "at" else targets)):
-        return NotImplemented
-    arrays = [each.numpy() if isinstance(each, Tensor) else each for each in inputs]
-    keywords = {
-        k: each.numpy() if isinstance(each, Tensor) else each for k, each in keywords.items()
-    }
-    return getattr(ufunc, method)(*arrays, **keywords)
+    # NumPy writes to a copy of each tensor that is a target, which is then stored.
+    written = inputs[:1] if method == "at" else targets
+    copies = [np.array(each) if isinstance(each, Tensor) else each for each in written]
+    arrays = list(map(_snapshot, inputs))
+    keywords = {key: _snapshot(each) for key, each in keywords.items()}
+    if method == "at":
+        arrays[:1] = copies
+    elif targets:
+        keywords["out"] = tuple(copies)
+    returned = getattr(ufunc, method)(*arrays, **keywords)
+    for target, copy in zip(written, copies):
+        if isinstance(target, Tensor):
+            target[...] = copy
+    originals = {id(copy): target for target, copy in zip(written, copies)}
+    if isinstance(returned, tuple):
+        return tuple(originals.get(id(each), each) for each in returned)
+    return originals.get(id(returned), returned)
+
+
+def _snapshot(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value
