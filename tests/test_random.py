@@ -223,3 +223,16 @@ def test_a_mistake_draws_nothing(call, message):
     with pytest.raises(ty.TarryError, match=message):
         call(generator)
     assert generator.get_state().tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("seeding", [Generator, Generator(0).seed])
+def test_a_seed_from_the_system_is_not_frozen_into_a_trace(seeding):
+    with pytest.raises(ty.TraceError, match="the same at every call"):
+        ty.compile(lambda x: (seeding(), x)[1])(ty.ones(2))
+
+
+def test_one_draw_is_not_spread_over_all_the_elements():
+    generator = Generator(0)
+    with pytest.raises(ty.TraceError, match="the same draw"):
+        ty.elementwise(lambda a: a + generator.uniform())(ty.ones(2))
+    assert generator.uniform().item() == Generator(0).uniform().item()

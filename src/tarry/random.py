@@ -32,6 +32,7 @@ from tarry.core.errors import (
     DTypeError,
     RangeError,
     ShapeError,
+    TraceError,
 )
 from tarry.core.options import current
 from tarry.core.sizes import Shape
@@ -52,6 +53,7 @@ from tarry.frontend import (
 from tarry.frontend.arguments import DeviceLike, Operand, ShapeLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
+from tarry.frontend.scalar_functions import is_on_stand_ins
 from tarry.frontend.storage import active_recording, element_of, resolve, static
 from tarry.frontend.tensor import Tensor
 from tarry.frontend.threefry import Words, joined, threefry, words_of
@@ -148,6 +150,11 @@ def _parameters(
 
 
 def _first_state(seed: int | None) -> Tensor:
+    if seed is None and active_recording() is not None:
+        raise TraceError(
+            "a compiled function would take a seed from the system once, and draw the same at "
+            "every call: make or seed the generator outside it, or pass the seed as an argument"
+        )
     seed = int.from_bytes(os.urandom(8)) if seed is None else importing.weak(seed)
     if not isinstance(seed, int):
         raise DTypeError(f"a seed is an integer, not {type(seed).__name__}")
@@ -176,6 +183,11 @@ class Generator:
 
     def _blocks(self, shape: Shape, each: int, device: Device) -> list[Words]:
         """The next blocks of the stream, `each` for every element."""
+        if is_on_stand_ins.get():
+            raise TraceError(
+                "a function for ty.elementwise or ty.reduce runs once, so every element would get "
+                "the same draw: draw outside it, and pass the numbers as an operand"
+            )
         count = sizes.product(shape) * each
         if active_recording() is None:
             # Moved on here and now. A pending sum would grow with every draw, and change its graph.

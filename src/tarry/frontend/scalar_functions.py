@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tarry.core import promotion
@@ -24,6 +26,19 @@ from tarry.ir.node import Node
 from tarry.ir.primitives import CHECK_INDEX, CONSTANT, GATHER, Family
 from tarry.runtime.evaluate import graph_lock
 
+is_on_stand_ins = ContextVar("is_on_stand_ins", default=False)
+"""Whether a user's function of single elements is running."""
+
+
+@contextmanager
+def _on_stand_ins() -> Iterator[None]:
+    token = is_on_stand_ins.set(True)
+    try:
+        with storage.paused():
+            yield
+    finally:
+        is_on_stand_ins.reset(token)
+
 
 class Formula:
     """What a function does to 0-d stand-ins, ready to be repeated in any shape."""
@@ -32,7 +47,7 @@ class Formula:
         self, function: Callable[..., Any], dtypes: Sequence[DType], device: Device
     ) -> None:
         self._parameters = [build.parameter(-1, (), dtype) for dtype in dtypes]
-        with storage.paused():
+        with _on_stand_ins():
             returned = function(*[record.result(node, device) for node in self._parameters])
             self.is_single = not isinstance(returned, (tuple, list))
             results = [returned] if self.is_single else returned
