@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from tarry.core.errors import DeviceError
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Device:
-    """There is one instance of each: get it from `Device.of`."""
+    """Where values are computed. There is one instance of each, which its name gives.
 
+    >>> ty.zeros(2, device="cpu").device is ty.Device("cpu")
+    True
+    """
+
+    __slots__ = ("kind",)
     kind: str
+
+    def __new__(cls, kind: Device | str) -> Device:
+        return Device.of(kind)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a device cannot be changed")
 
     @staticmethod
     def of(device: Device | str) -> Device:
@@ -33,6 +42,12 @@ class Device:
         return Device.of, (self.kind,)
 
 
-CPU = Device("cpu")
-REFERENCE = Device("reference")
+def _created(kind: str) -> Device:
+    device = object.__new__(Device)
+    object.__setattr__(device, "kind", kind)
+    return device
+
+
+CPU = _created("cpu")
+REFERENCE = _created("reference")
 BY_NAME = {device.kind: device for device in (CPU, REFERENCE)}
