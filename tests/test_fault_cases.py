@@ -23,8 +23,6 @@ def results(name, xp):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_numpy(name, mode):
-    if "dlpack" in name and not hasattr(ty, "from_dlpack"):
-        pytest.skip("Tarry has no from_dlpack")
     with np.errstate(all="ignore"):
         expected = results(name, np)
     tolerance = 1e-5 if name in fault_cases.APPROXIMATE else 0
