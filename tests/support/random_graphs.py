@@ -243,6 +243,14 @@ class RandomGraph:
         shape = tuple(self.random.choice(self.extents) if e == 1 else e for e in x.shape)
         return self.moved(build.broadcast(x, (self.random.choice(self.extents), *shape)))
 
+    def repeat(self, x):
+        """One line of `x` all along an axis, so that what reads it can leave that axis's loop."""
+        shape = tuple(
+            1 if sizes.at_most(1, e) and self.random.random() < 0.5 else e for e in x.shape
+        )
+        line = self.moved(build.slice_(x, *self.region(x.shape, shape), shape))
+        return self.moved(build.broadcast(line, x.shape))
+
     def slice(self, x):
         shape = self.part_of(x.shape)
         return self.moved(build.slice_(x, *self.region(x.shape, shape), shape))
@@ -359,6 +367,6 @@ MOVES = [
         *("costly", "choose", "recast", "transpose", "transpose", "reshape", "reshape"),
         *("broadcast", "slice", "slide", "gather", "scatter", "update", "concatenate", "stencil"),
         *("reduce", "moments", "moments", "normalise", "normalise", "multiply", "gram", "attend"),
-        *("scan", "rank"),
+        *("repeat", "scan", "rank"),
     )
 ]
