@@ -26,14 +26,22 @@ def _divide(x: Value, y: Value) -> tuple[Value, Value]:
     """The truncated quotient and its remainder. A divisor that could trap is replaced by 1."""
     could_trap = y.equals(0) | y.equals(-1) if x.dtype.is_signed else y.equals(0)
     y = could_trap.choose(1, y)
-    # Vector units divide only floats. With digits to spare, a quotient cannot round to an integer.
     if x.dtype.bits <= 16:
-        quotient = (x.to(float32) / y.to(float32)).to(int32).to(x.dtype)
+        quotient = _quotient_of(x.to(float32), y.to(float32)).to(int32).to(x.dtype)
     elif x.dtype.bits == 32:
-        quotient = (x.to(float64) / y.to(float64)).to(x.dtype)
+        quotient = _quotient_of(x.to(float64), y.to(float64)).to(x.dtype)
     else:
         quotient = x / y
     return quotient, x - quotient * y
+
+
+def _quotient_of(x: Value, y: Value) -> Value:
+    """A float that truncates to the quotient of two whole ones, which have digits to spare.
+
+    Vector units divide only floats, and slowly. A divisor that a loop does not change is inverted
+    once, and the half keeps the product's rounding from crossing an integer.
+    """
+    return (x + x.code.binary("copysign", x.like(0.5), x)) * (1 / y)
 
 
 def power(x: Value, y: Value) -> Value:

@@ -72,3 +72,8 @@ def test_deep_and_symmetric_products(shape, dtype):
     x, y = whole_numbers(shape, shape, dtype=dtype)
     checked(lambda xp, x: (x - 1).mT @ (x - 1) + xp.arange(shape[-1]), x, rtol=0)
     checked(lambda xp, x, y: x.mT @ y, x, y, rtol=0)
+
+
+def test_a_deep_product_with_a_factor_broadcast_along_the_depth():
+    inputs = whole_numbers((64, 1), (20_001, 6), dtype=np.float32)
+    checked(lambda xp, a, b: xp.broadcast_to(a, (64, 20_001)) @ b, *inputs, rtol=0)

@@ -61,3 +61,15 @@ def test_offsets_past_32_bits():
     maxima = ty.max(x.eval()[:, 1:], axis=1).numpy()
     assert maxima[-1] == 7
     assert not maxima[:-1].any()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32])
+def test_division_by_an_inverted_scalar_is_exact_beside_every_multiple(dtype):
+    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
+    divisors = [1, 3, 7, 49, limits.max, limits.max - 1, *rng.integers(1, limits.max, 20).tolist()]
+    for divisor in divisors + [-each for each in divisors if limits.min and each > 1]:
+        multiples = rng.integers(limits.min, limits.max, 300, endpoint=True) // divisor * divisor
+        values = np.add.outer([*multiples, limits.min, limits.max], [-1, 0, 1])
+        values = values.clip(limits.min, limits.max).astype(dtype)
+        assert np.array_equal(ty.asarray(values) // divisor, values // divisor)
+        assert np.array_equal(ty.asarray(values) % divisor, values % divisor)

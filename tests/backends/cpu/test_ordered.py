@@ -52,3 +52,10 @@ def test_argsort_is_stable(each_target, dtype):
             keys = rng.integers(0, limit, shape, dtype)
             expected = np.argsort(keys, kind="stable")
             assert np.array_equal(read(build.argsort(data(keys)), CPU), expected)
+
+
+def test_argsort_of_rows_that_repeat():
+    keys = rng.integers(0, 99, (7, 20), np.uint32)
+    repeated = build.broadcast(data(keys), (33, 7, 20))
+    expected = np.argsort(np.broadcast_to(keys, (33, 7, 20)), kind="stable")
+    assert np.array_equal(read(build.argsort(repeated), CPU), expected)

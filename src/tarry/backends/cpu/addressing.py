@@ -164,8 +164,12 @@ class Addressing:
             backwards = pointer(lanes - 1).load(lanes)
             return self.code.shuffle(backwards, backwards, range(lanes)[::-1])
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-            span = pointer(0).load((lanes - 1) * stride + 1)
-            return self.code.shuffle(span, span, range(0, span.lanes, stride))
+            # Two whole vectors that overlap cover the span and read nothing beyond it.
+            span = (lanes - 1) * stride + 1
+            width = 1 << span.bit_length() - 1
+            low, high = (pointer(0) + start for start in (0, span - width))
+            picks = [k if k < width else k + 2 * width - span for k in range(0, span, stride)]
+            return self.code.shuffle(low.load(width), high.load(width), picks)
         return self.code.join([pointer(lane).load() for lane in range(lanes)])
 
     def _transposed(

@@ -180,7 +180,8 @@ class Emitter:
     def _element(self, term: Term, point: Point) -> Value:
         if isinstance(term, Apply):
             operands = [self._at(operand, point) for operand in term.operands]
-            return elements.apply(term.primitive, operands, term.dtype)
+            with self.code.hoisting():
+                return elements.apply(term.primitive, operands, term.dtype)
         if isinstance(term, Result):
             return self._computed[term.operands[0]].at(point)[term.accumulator]
         if isinstance(term, Argument):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +48,9 @@ _INSTRUCTIONS = {
     ">=": ("fcmp oge", "icmp sge", "icmp uge"),
 }
 _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"}
+# Instructions that must stay where they are written: they could trap, or are not arithmetic.
+_PINNED = ("load", "phi", "call {", "sdiv", "udiv", "srem", "urem")
+_NAME = re.compile(r"%v\d+")
 _UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -87,15 +91,15 @@ class Module:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._functions: list[Function] = []
+        self.functions: dict[str, Function] = {}
         self._declarations: dict[str, None] = {}
         self._tables: dict[str, str] = {}
         self._routines: dict[object, tuple[str, list[DType]]] = {}
 
     def function(self, name: str, parameters: Sequence[DType]) -> Function:
         """Pointers are passed as int64."""
-        self._functions.append(Function(self, name, parameters))
-        return self._functions[-1]
+        self.functions[name] = Function(self, name, parameters)
+        return self.functions[name]
 
     def declare(self, signature: str) -> None:
         self._declarations[f"declare {signature}"] = None
@@ -111,7 +115,7 @@ class Module:
         """The name and result types of `body` as a function that is kept out of line."""
         key = (body, *parameters)
         if key not in self._routines:
-            code = self.function(f"routine{len(self._functions)}", parameters)
+            code = self.function(f"routine{len(self.functions)}", parameters)
             code.is_cold = True
             results = body(*code.parameters)
             code.finish(*results)
@@ -120,7 +124,7 @@ class Module:
 
     def __str__(self) -> str:
         tables = (f"{name} = private constant {text}" for text, name in self._tables.items())
-        return "\n".join([*tables, *map(str, self._functions), *self._declarations, ""])
+        return "\n".join([*tables, *map(str, self.functions.values()), *self._declarations, ""])
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,11 @@ class Function(Builder):
         self.parameters = [Value(self, f"%p{k}", dtype) for k, dtype in enumerate(parameters)]
         self._numbers = itertools.count()
         self._lines: list[str] = []
+        # For each open loop, the instructions just before it; and how many loops each value is in.
+        self._preheaders: list[list[str]] = []
+        self._hoisted: dict[int, list[str]] = {}
+        self._depths: dict[str, int] = {}
+        self._is_hoisting = False
         self._block = "entry"
         self._returns = "void"
 
@@ -204,15 +213,34 @@ class Function(Builder):
         bits = self.module.target.vector_bits
         attributes += f' nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         header = f"define {linkage}{self._returns} @{self.name}({parameters}) {attributes} {{"
-        return "\n".join([header, "entry:", *self._lines, "}"])
+        lines = [
+            each for k, line in enumerate(self._lines) for each in (*self._hoisted.get(k, ()), line)
+        ]
+        return "\n".join([header, "entry:", *lines, "}"])
 
     def emit(self, text: str) -> None:
         self._lines.append(f"  {text}")
 
     def assign(self, text: str) -> str:
         name = f"%v{next(self._numbers)}"
-        self._lines.append(f"  {name} = {text}")
+        depth = len(self._preheaders)
+        if self._is_hoisting and text and not text.startswith(_PINNED):
+            depth = max(map(self._depths.get, _NAME.findall(text), itertools.repeat(0)), default=0)
+        self._depths[name] = depth
+        lines = self._preheaders[depth] if depth < len(self._preheaders) else self._lines
+        lines.append(f"  {name} = {text}")
         return name
+
+    @contextmanager
+    def hoisting(self) -> Iterator[None]:
+        """Put arithmetic in front of the loops that it does not depend on.
+
+        An operation on a vector and a scalar may do much to the scalar alone, such as inverting a
+        divisor, and LLVM's code generator leaves most of that in the loop.
+        """
+        self._is_hoisting = True
+        yield
+        self._is_hoisting = False
 
     def value(self, text: str, dtype: DType, lanes: int = 1) -> Value:
         return Value(self, self.assign(text), dtype, lanes)
@@ -448,6 +476,8 @@ class Function(Builder):
     def repeat(self, carry: list[Value]) -> Iterator[list[Value]]:
         """A loop that runs at least once. Its body appends the condition for going on."""
         before, initial, body, end = self._block, list(carry), self._label(), self._label()
+        self._preheaders.append([])
+        self._hoisted[len(self._lines)] = self._preheaders[-1]
         self.emit(f"br label %{body}")
         self._start(body)
         first_line = len(self._lines)
@@ -460,6 +490,7 @@ class Function(Builder):
             self._lines[line] += self._phi([before, self._block], values)
         self.emit(f"br {_typed(again[0])}, label %{body}, label %{end}")
         self._start(end)
+        self._preheaders.pop()
 
     @contextmanager
     def loop(
@@ -488,6 +519,7 @@ class Function(Builder):
         mark, block = len(self._lines), self._block
         lanes = max(value.lanes for value in (*state, condition(*state), *step(*state)))
         del self._lines[mark:]
+        self._hoisted = {line: moved for line, moved in self._hoisted.items() if line < mark}
         self._block = block
         carry = [self.splat(value, lanes) for value in state]
         with self.when(self.any_lane(condition(*carry)), carry), self.repeat(carry) as again:

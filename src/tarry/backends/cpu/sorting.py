@@ -22,8 +22,11 @@ DIGITS = 256
 
 def rank(code: Function, keys: Pointer, count: Value) -> None:
     """Replace `count` keys by the int64 positions that put them in order."""
-    routine = code.module.function("rank", [int64] * 2)
-    _rank(routine, routine.pointer(routine.parameters[0], keys.dtype), routine.parameters[1])
+    name = f"rank_{keys.dtype}"
+    routine = code.module.functions.get(name)
+    if routine is None:
+        routine = code.module.function(name, [int64] * 2)
+        _rank(routine, routine.pointer(routine.parameters[0], keys.dtype), routine.parameters[1])
     code.call(routine, keys.address, count)
 
 

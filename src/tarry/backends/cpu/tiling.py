@@ -10,7 +10,7 @@ from tarry.backends.cpu.vectorise import Layout, layout_of
 from tarry.core import sizes
 from tarry.core.dtypes import DType
 from tarry.core.sizes import Size, Symbol, Variable
-from tarry.schedule.indexing import longest, symbols_that_vary, trips, typical
+from tarry.schedule.indexing import longest, symbols_that_vary, trips, typical, variables_of
 from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Store, Term
 from tarry.schedule.memory import aligned
 
@@ -91,7 +91,9 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
     if len(folds) != 1 or not folds[0].is_matrix_product or len(folds[0].loops) != 1:
         return None
     first, second = (factor.variables for factor in folds[0].operands[0].operands)
-    sides = [[v for v in kernel.loops if v in only] for only in (first - second, second - first)]
+    # A loop that counts blocks of the depth stays a batch, even if only one factor depends on it.
+    free = [loop for loop in kernel.loops if loop not in variables_of(folds[0].loops[0].extent)]
+    sides = [[loop for loop in free if loop in only] for only in (first - second, second - first)]
     if not all(sides):
         return None
 
@@ -137,7 +139,7 @@ def _is_symmetric(
     if (
         side != column.extent
         or not isinstance(side, int)
-        or not 2 * tile.strip_rows <= side <= BLOCK_SIDE
+        or not 2 * tile.strip_rows <= side <= min(BLOCK_SIDE, BLOCK_ROWS)
     ):
         return False
     mirrored = Kernel((), (Store(0, 0, left),)).with_loops((), (), {row: column})
