@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-from collections import Counter
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
@@ -18,6 +17,8 @@ class Mentions(NamedTuple):
     """Globals, attributes, and strings that could be passed to `getattr`."""
     consulted: frozenset[str]
     """Variables, attributes and string keys that are read other than to update themselves."""
+    imports: frozenset[str]
+    """The modules of its import statements. A relative name has its leading dots."""
 
 
 @lru_cache(maxsize=4096)
@@ -26,6 +27,7 @@ def mentions(function_code: CodeType) -> Mentions:
     global_names: set[str] = set()
     names: set[str] = set()
     consulted: set[str] = set()
+    imports: set[str] = set()
     pending = [function_code]
     while pending:
         code = pending.pop()
@@ -36,7 +38,12 @@ def mentions(function_code: CodeType) -> Mentions:
             each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")
         )
         consulted |= _consulted(instructions)
-    return Mentions(frozenset(global_names), frozenset(names), frozenset(consulted))
+        imports.update(
+            "." * level.argval + each.argval
+            for level, each in zip(instructions, instructions[2:])
+            if each.opname == "IMPORT_NAME"
+        )
+    return Mentions(*map(frozenset, (global_names, names, consulted, imports)))
 
 
 def _is_relevant(instruction: dis.Instruction) -> bool:
@@ -54,12 +61,18 @@ def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
 
 
 def _consulted(instructions: list[dis.Instruction]) -> set[str]:
-    """A store excuses one load of its name on its line, as in `calls += 1` or `counts[k] += 1`."""
+    """A load is excused only if its value can go nowhere but back where it came from.
+
+    That is so in `calls += 1`, `calls = calls + 1`, `counts[k] += 1` and `log.append(text)`.
+    """
     targets = {_start(each) for each in instructions if each.opname == "STORE_SUBSCR"}
     lines_with_targets = {line for line, _ in targets}
-    loads: Counter[tuple[str, int | None]] = Counter()
+    # An augmented assignment loads and stores one stretch of the source.
+    stores = {
+        (each.argval, each.positions) for each in instructions if each.opname.startswith("STORE_")
+    }
     found = set()
-    for before, instruction, after in zip(instructions, instructions[1:], instructions[2:]):
+    for place, instruction in enumerate(instructions[:-1]):
         action, name = instruction.opname, instruction.argval
         line, column = _start(instruction)
         if not isinstance(name, str) or "FAST" in action:
@@ -67,10 +80,23 @@ def _consulted(instructions: list[dis.Instruction]) -> set[str]:
         if action == "LOAD_CONST":
             if line not in lines_with_targets:
                 found.add(name)
-        elif action.startswith("LOAD_"):
+        elif action.startswith("LOAD_") or action == "IMPORT_FROM":
+            after = instructions[place + 1]
             is_added_to = after.opname in ("LOAD_METHOD", "LOAD_ATTR") and after.argval in _ADDING
-            is_target = column is not None and (line, column) in targets
-            loads[name, line] += not (is_added_to or is_target)
-        elif action.startswith("STORE_") and before.opname != "COPY":  # `:=` passes its value on.
-            loads[name, line] -= 1
-    return found | {name for (name, _), count in loads.items() if count > 0}
+            is_target = (line, column) in targets or (name, instruction.positions) in stores
+            is_stepped = _steps(name, instructions[place + 1 : place + 5])
+            if action == "IMPORT_FROM" or not (
+                is_added_to or is_stepped or (is_target and column is not None)
+            ):
+                found.add(name)
+    return found
+
+
+def _steps(name: str, following: list[dis.Instruction]) -> bool:
+    """Whether these combine a value that was just loaded with a constant, and store it back."""
+    match [each.opname for each in following]:
+        case ["LOAD_CONST" | "LOAD_SMALL_INT", "BINARY_OP", "STORE_GLOBAL" | "STORE_DEREF", *_]:
+            return bool(following[2].argval == name)
+        case ["LOAD_CONST" | "LOAD_SMALL_INT", "BINARY_OP", load, "STORE_ATTR"]:
+            return load.startswith("LOAD_") and following[3].argval == name
+    return False

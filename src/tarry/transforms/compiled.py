@@ -136,7 +136,7 @@ class Compiled:
             return match
         earlier = entry.traces
         if any(each.snapshot.read() is None for each in earlier):
-            fresh = Snapshot(search(function, call.objects, self._ignored))
+            fresh = Snapshot(search(function, call.reachable(), self._ignored))
             entry.traces = [moved for each in earlier if (moved := each.moved_to(fresh))]
             if match := entry.match(call):
                 return match

@@ -29,7 +29,7 @@ from tarry.transforms.archive import PathLike
 from tarry.transforms.compiled import Compiled, call_directly
 from tarry.transforms.declared import Declaration
 from tarry.transforms.reach import search
-from tarry.transforms.signature import Call
+from tarry.transforms.signature import Call, containers
 from tarry.transforms.snapshot import Snapshot
 from tarry.transforms.trace import NumberResult, TensorResult, Trace, check_foreign_writes
 
@@ -54,7 +54,8 @@ class _Source:
 
     def renewed(self, old: Trace) -> Trace:
         """A trace for what the function reaches now."""
-        moved = old.moved_to(Snapshot(search(self.function, (), self._ignored)))
+        reachable = containers(self._declaration.structure)
+        moved = old.moved_to(Snapshot(search(self.function, reachable, self._ignored)))
         if moved is not None and moved.snapshot.read() is not None:
             return moved
         reasons = changes.of_state((moved or old).snapshot) if log.is_enabled() else []

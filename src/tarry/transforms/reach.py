@@ -6,11 +6,16 @@ that any of the code found so far names. Of a module it takes every attribute.
 
 from __future__ import annotations
 
+import array
 import collections
+import contextlib
 import enum
 import functools
+import importlib.util
 import sys
+import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
     CellType,
@@ -36,9 +41,11 @@ MISSING: Any = type("Missing", (), {})()
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, DType, Device, enum.Enum)
 
-_COLLECTIONS = (list, set, collections.deque, bytearray)
+_COLLECTIONS = (list, set, collections.deque, bytearray, array.array)
 # Code that names one of these may read any attribute.
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
+# Code that names one of these may ask for an attribute that is not there yet.
+_PROBING = _REFLECTION | {"hasattr", "AttributeError"}
 # Using an instance runs none of these.
 _CONSTRUCTION = frozenset({"__init__", "__new__", "__post_init__", "__init_subclass__", "__del__"})
 
@@ -105,7 +112,9 @@ class Reach:
         self._ignored = ignored
         self._consulted_by_us: set[str] = set()
         self._names = {"__wrapped__"}
+        self._texts: set[str] = set()
         self._is_reflective = takes_all
+        self._open_ended: list[Mapping[str, Any]] = []
         self._home = _package(getattr(function, "__module__", None))
         self._seen: dict[int, Any] = {}
         self._classes: set[type] = set()
@@ -117,6 +126,8 @@ class Reach:
             # New code may name attributes of objects that were met earlier.
             for namespace in self._namespaces:
                 self._take_named(*namespace)
+        if self.consulted & _PROBING:
+            self.counted += self._open_ended
 
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
@@ -143,28 +154,43 @@ class Reach:
     def _take_named(self, namespace: Mapping[str, Any], is_users: bool, taken: set[str]) -> None:
         read = MappingProxyType.get if isinstance(namespace, MappingProxyType) else dict.get
         takes_all = is_users and self._is_reflective
+        # A Python module holds too much to take whole, but any string could name a part of it.
+        texts = self._texts if self._is_reflective else ()
         for name in namespace.keys() - taken:
-            if name in self._names or (takes_all and not str(name).startswith("__")):
+            if name in self._names or (
+                (takes_all or name in texts) and not str(name).startswith("__")
+            ):
                 taken.add(name)
                 self._watch(read, namespace, name, name)
 
     def _visit(self, value: Any) -> None:
+        if type(value) in (float, int):  # There may be millions.
+            return
         if isinstance(value, Symbolic) and value.is_live:
             self.numbers.append(value)
-        if value is MISSING or isinstance(value, ATOMS) or id(value) in self._seen:
+        if type(value) is str:
+            self._texts.add(value)
+        if value is MISSING or id(value) in self._seen:
+            return
+        # The user's own kind of enum, string or number may have methods and attributes.
+        if isinstance(value, ATOMS) and not self._is_users(type(value).__module__):
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
+            if value.dtype == object:
+                self._pending += value.flat
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, ModuleType):
             if self._is_users(value.__name__):
                 self._namespaces.append((vars(value), False, set()))
+                self._open_ended.append(vars(value))
         elif isinstance(value, type):
             self._visit_class(value)
+            self._visit_class(type(value))
             if self._is_users(value.__module__):
                 self._pending += [getattr(value, name, None) for name in _CONSTRUCTION]
         elif isinstance(value, (MethodType, BuiltinMethodType)):
@@ -172,11 +198,15 @@ class Reach:
         elif isinstance(value, (staticmethod, classmethod)):
             self._pending.append(value.__func__)
         elif isinstance(value, property):
-            self._pending.append(value.fget)
+            self._pending += [value.fget, value.fset, value.fdel]
         elif isinstance(value, functools.cached_property):
             self._pending.append(value.func)
         elif isinstance(value, (functools.partial, functools.partialmethod)):
             self._pending += [value.func, value.args, value.keywords]
+        elif isinstance(value, ContextVar):
+            self._watch(_read_context, value, None, value.name)
+        elif isinstance(value, weakref.ref):
+            self._pending.append(value())
         else:
             self._visit_object(value)
 
@@ -198,6 +228,16 @@ class Reach:
             self._pending += [function.__defaults__, function.__kwdefaults__]
             for name in mentioned.globals:
                 self._watch(dict.get, function.__globals__, name, name)
+            self._open_ended.append(vars(function))
+            if "globals" in mentioned.globals:
+                self._is_reflective = True
+                self._namespaces.append((function.__globals__, False, set()))
+            for name in mentioned.imports:
+                with contextlib.suppress(ImportError):  # The statement itself will raise it.
+                    name = importlib.util.resolve_name(
+                        name, function.__globals__.get("__package__")
+                    )
+                    self._pending += map(sys.modules.get, (name, _package(name)))
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -220,12 +260,14 @@ class Reach:
         self.has_hidden_state |= hasattr(kind, "cache_info")
         if isinstance(value, (dict, MappingProxyType)):
             self.mappings.append(value)
-            self._pending += value.values()
+            self._pending += [*value, *value.values()]
         elif isinstance(value, _COLLECTIONS):
             self.collections.append(value)
             self._pending += value
         elif isinstance(value, (tuple, frozenset)):
             self._pending += value
+        elif isinstance(value, enum.Enum):
+            self._pending.append(value.value)
         self._visit_class(kind)
         is_users = self._is_users(kind.__module__)
         namespace = getattr(value, "__dict__", None)
@@ -241,8 +283,10 @@ class Reach:
             self._namespaces.append((namespace, is_users or is_record, set()))
             if is_users or is_record:
                 self.counted.append(namespace)
-            elif isinstance(value, (collections.UserDict, collections.UserList)):
-                self._watch(dict.get, namespace, "data", "data")
+            elif isinstance(value, (Mapping, collections.UserList)) or hasattr(kind, "keys"):
+                # A library's container keeps its entries under names that the user never writes.
+                for name in list(namespace):
+                    self._watch(dict.get, namespace, name, name)
         if is_users:
             for base in kind.__mro__[:-1]:
                 for name, member in vars(base).items():
@@ -261,6 +305,10 @@ def search(function: Any, objects: Iterable[Any], ignored: set[str]) -> Reach:
 
 def read_item(items: Any, position: int, default: Any) -> Any:
     return items[position] if isinstance(items, list) and position < len(items) else default
+
+
+def _read_context(variable: ContextVar[Any], _: None, default: Any) -> Any:
+    return variable.get(default)
 
 
 def read_cell(cell: CellType, _: None, default: Any) -> Any:

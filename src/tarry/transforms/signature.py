@@ -121,6 +121,11 @@ class Call:
                     yield storage, None if storage in seen else storage.node.shape, leaf._view
                 seen.add(storage)
 
+    def reachable(self) -> list[Any]:
+        """What leads to state that the key does not hold, such as a dataclass's methods."""
+        keyed = [each for each in self.leaves if isinstance(each, _KEYED_BY_VALUE)]
+        return [*self.objects, *keyed, *containers(self.structure)]
+
     def flatten(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[Any], tree.Structure]:
@@ -164,6 +169,18 @@ class Call:
             return type(value), repr(value)
         self.objects.append(value)
         return id, id(value)
+
+
+def containers(structure: tree.Structure) -> list[Any]:
+    """The class and the keys of each container in a structure."""
+    found: list[Any] = []
+    pending = [structure]
+    while pending:
+        if part := pending.pop():
+            kind, keys, children = part
+            found += [kind, *keys]
+            pending += children
+    return found
 
 
 def _is_alone(storage: Storage, tensors: Sequence[Tensor]) -> bool:

@@ -241,6 +241,7 @@ class Bindings:
         self._copies = [(each, dict(each)) for each in namespaces if isinstance(each, dict)]
         self._items = [(each, list(each)) for each in reach.collections]
         self._mappings = {id(each) for each in reach.mappings}
+        self._arrays = [(each, _contents(each)) for each in reach.arrays]
 
     def _named(self) -> list[Slot]:
         return self._slots + [
@@ -263,7 +264,7 @@ class Bindings:
         return [(slot, new) for slot, new in values if not is_same(slot.value, new)]
 
     def altered(self) -> list[tuple[Any, bool]]:
-        """The names of the lists, sets and dicts that have changed, and whether each was inert."""
+        """The names that lead to changed containers and arrays, and whether each was inert."""
         pairs = [(each, before, list(each)) for each, before in self._items] + [
             (each, [*before, *before.values()], [*each, *each.values()])
             for each, before in self._copies
@@ -274,4 +275,20 @@ class Bindings:
             for each, before, now in pairs
             if len(before) != len(now) or not all(map(is_same, before, now))
         }
-        return [(s.name, changed[id(s.value)]) for s in self._named() if id(s.value) in changed]
+        changed |= {id(each): False for each, before in self._arrays if _contents(each) != before}
+        return [
+            (slot.name, changed.get(id(slot.value), False))
+            for slot in (self._named() if changed else ())
+            if not changed.keys().isdisjoint(_within(slot.value))
+        ]
+
+
+def _within(value: Any) -> set[int]:
+    """The ids of a value and of all that can be had from it by indexing, which names nothing."""
+    found, pending = set(), [value]
+    while pending:
+        if id(item := pending.pop()) not in found:
+            found.add(id(item))
+            if isinstance(item, (dict, list, tuple, collections.deque)):
+                pending += item.values() if isinstance(item, dict) else item
+    return found

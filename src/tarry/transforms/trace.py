@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -97,6 +98,8 @@ class NumberResult(NamedTuple):
 
 class FixedResult(NamedTuple):
     value: Any
+    is_copied: bool = False
+    """Whether each call gets its own, because the function made it and a caller may change it."""
 
 
 class EarlyCheck(NamedTuple):
@@ -231,8 +234,10 @@ class Trace:
                 tensor = record.tensor_on(storage, view)
                 tensor._names = names
                 leaves.append(tensor)
+            elif type(result) is FixedResult:
+                leaves.append(shallow_copy(result.value) if result.is_copied else result.value)
             else:
-                leaves.append(numbers[result.place] if type(result) is NumberResult else result[0])
+                leaves.append(numbers[result[0]])
         return leaves[0] if self.structure is None else tree.unflatten(self.structure, leaves)
 
     def scalars_for(self, numbers: Sequence[Any]) -> list[Any]:

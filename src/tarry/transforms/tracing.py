@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tarry.core import guards, sizes, tree
 from tarry.core.device import Device
@@ -34,6 +38,8 @@ from tarry.transforms.trace import (
     early_checks,
 )
 
+_MUTABLE = (np.ndarray, dict, list, set, bytearray, collections.deque, SimpleNamespace)
+
 
 class Outcome(NamedTuple):
     trace: Trace
@@ -58,7 +64,8 @@ def trace(
     and makes those and the sizes open.
     """
     counters.traces += 1
-    before = search(function, call.objects, ignored)
+    reachable = call.reachable()
+    before = search(function, reachable, ignored)
     bindings = Bindings(before)
     array_device = _device_for_arrays(call, before)
     recording = Recording()
@@ -96,7 +103,7 @@ def trace(
             origins=record.origins(("that tensor", tensor)),
         )
 
-    after = search(function, call.objects, ignored)
+    after = search(function, reachable, ignored)
     stored = [x for x in after.tensors if x._storage.recording is recording]
     changed = bindings.altered() + [
         (slot.name, is_inert(slot.value) and is_inert(new)) for slot, new in bindings.rebound()
@@ -115,7 +122,7 @@ def trace(
     noise -= {slot.name for slot in variables}
     if noise and not (advanced or stored):
         ignored |= noise
-        after = search(function, call.objects, ignored)
+        after = search(function, reachable, ignored)
 
     _settle_doubts(recording, outputs.storages)
     inputs = list(recording.shadows)
@@ -271,9 +278,12 @@ class _Outputs:
             elif isinstance(leaf, Symbolic):
                 self.results.append(NumberResult(leaf.place))
             else:
-                if not (isinstance(leaf, ATOMS) or outside.has_seen(leaf)):
+                is_made = not (isinstance(leaf, ATOMS) or outside.has_seen(leaf))
+                if is_made:
                     _require_fixed(leaf, recording)
-                self.results.append(FixedResult(leaf))
+                is_view = isinstance(leaf, np.ndarray) and outside.has_seen(leaf.base)
+                is_copied = is_made and isinstance(leaf, _MUTABLE) and not is_view
+                self.results.append(FixedResult(leaf, is_copied))
 
 
 def _require_fixed(value: Any, recording: Recording) -> None:
