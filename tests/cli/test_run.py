@@ -37,6 +37,18 @@ def test_it_prints_or_stores_the_results(capsys):
     assert np.load("x.npy").tolist() == [0, 1, 2]
 
 
+def test_options_may_come_among_the_inputs():
+    assert main(["run", "f", "-o", "out.npz", "x.npy", "2"]) == 0
+    assert np.load("out.npz")["result.part"].tolist() == [1, 2]
+
+
+def test_a_damaged_header_is_one_message(tmp_path, capsys):
+    path = tmp_path / "x.npy"
+    path.write_bytes(path.read_bytes().replace(b"(3,)", b"(3, "))
+    assert main(["run", "f", "x.npy", "1"]) == 1
+    assert "not a whole .npy" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

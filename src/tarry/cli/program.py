@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     >>> main(["generate", "./nowhere", "Hello"])
     1
     """
-    options = _parser().parse_args(arguments)
+    options = _parsed(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can say anything, and the terminal's encoding may not have the character.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -57,6 +57,14 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
+    options, left_over = _parser().parse_known_args(arguments)
+    if left_over:
+        # Only a command's own parser can take options in among its inputs.
+        options = options.parser.parse_intermixed_args(arguments[1:])
+    return options
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tarry", description="Run models on Tarry, a lazy tensor compiler."
@@ -66,5 +74,5 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_arguments(command)
-        command.set_defaults(command=module.run)
+        command.set_defaults(command=module.run, parser=command)
     return parser

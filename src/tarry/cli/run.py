@@ -6,6 +6,7 @@ import argparse
 import json
 import time
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,7 @@ def _array(path: str) -> ty.Tensor:
         array = np.lib.format.open_memmap(path, "r")
     except OSError as error:
         raise ty.FileError(f"cannot read {path}: {(error.strerror or '').lower()}") from None
-    except (EOFError, ValueError) as error:
+    except (EOFError, SyntaxError, TokenError, ValueError) as error:
         raise ty.FileError(f"{path} is not a whole .npy file of numbers: {error}") from None
     return ty.asarray(np.asarray(array))
 
