@@ -334,7 +334,11 @@ class RandomGraph:
         return self.dot(x, self.like((*batch, depth, other)))
 
     def gram(self, _):
+        """Rows against rows, in the shapes that products have special plans for."""
         side = self.random.choice([48, 50, 61])
+        if self.random.random() < 0.4:
+            few = self.like((self.random.randint(5, 12), 29))
+            return self.dot(few, self.turned(self.like((side, 29))))
         x = self.like((self.random.randint(2, 3), side, self.random.choice(self.extents)))
         return self.dot(x, self.turned(x))
 
