@@ -244,3 +244,13 @@ def test_a_program_compiled_for_one_thread_runs_on_two_without_compiling():
     with ty.options(threads=2):
         assert compiled(x).item() == alone == pytest.approx(np.sqrt(x).sum())
     assert (ty.metrics() - before).kernels_compiled == 0
+
+
+def test_a_slice_that_may_be_empty_says_how_to_make_it_broadcast(on_reference):
+    def shifted(least):
+        info = ty.InputInfo((ty.Dim("n", min=least),), ty.int64)
+        return ty.compile(lambda x: x - x[:1], args=[info])(np.array([3, 5])).tolist()
+
+    assert shifted(1) == [0, 2]
+    with pytest.raises(ty.ShapeError, match="only if n is known to be at least 1"):
+        shifted(0)

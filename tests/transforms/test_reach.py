@@ -121,9 +121,20 @@ def parsed():
 
 
 def weakly_held():
-    held = Plain()
-    held.k = 2.0
+    held = with_k()
     return weakref.ref(held), lambda: setattr(held, "k", 7.0)
+
+
+def matched(holder):
+    match holder:
+        case Plain(k=value):
+            return value
+
+
+def with_k():
+    made = Plain()
+    made.k = 2.0
+    return made
 
 
 def set_first(holder):
@@ -145,6 +156,7 @@ def set_k(holder):
         (lambda: {Plain(): 0}, lambda h: getattr(*h, "k", 2.0), lambda h: set_k(*h)),
         (lambda: types.ModuleType("of_the_user"), lambda h: getattr(h, "k", 2.0), set_k),
         (lambda: lambda: None, lambda h: getattr(h, "k", 2.0), set_k),
+        (with_k, matched, set_k),
         (weakly_held, lambda h: h[0]().k, lambda h: h[1]()),
     ],
 )

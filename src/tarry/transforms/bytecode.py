@@ -38,6 +38,8 @@ def mentions(function_code: CodeType) -> Mentions:
             each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")
         )
         consulted |= _consulted(instructions)
+        if any(each.opname == "MATCH_CLASS" for each in instructions):
+            names.add("getattr")  # A class pattern reads attributes that are in no instruction.
         imports.update(
             "." * level.argval + each.argval
             for level, each in zip(instructions, instructions[2:])

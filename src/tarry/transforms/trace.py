@@ -18,7 +18,7 @@ from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, Origin, ShapeError, TraceError
-from tarry.core.guards import Guards
+from tarry.core.guards import Condition, Guards
 from tarry.core.sizes import Shape, Size, Symbol
 from tarry.frontend import record, views
 from tarry.frontend.storage import SharedStorage, Storage, settle, static
@@ -204,9 +204,9 @@ class Trace:
             involved = sorted(condition.size.symbols, key=repr)
             values = " and ".join(f"{each} is {symbols[each]}" for each in involved)
             counted = " (a count of selected elements)" * bool(self.guards.measured & {*involved})
-            source = self.guards.conditions[condition]
+            source, advice = self.guards.conditions[condition], _advice(condition)
             raise RequirementError(
-                f"the compiled function needs {condition}, and {values}{counted}",
+                f"the compiled function needs {condition}, and {values}{counted}{advice}",
                 origins=[Origin("that requirement", source)] if source else [],
             )
         if self.audit is not None:
@@ -364,6 +364,15 @@ def _after_reshape(storage: Storage, shape: Shape, view: View) -> View:
 
 def _evaluated(shape: Shape, symbols: Mapping[Symbol, int]) -> Shape:
     return tuple([size if isinstance(size, int) else size.evaluate(symbols) for size in shape])
+
+
+def _advice(condition: Condition) -> str:
+    """For `x - x[:1]`, whose right side is not known to have one row while x may have none."""
+    atoms = {atom for atoms, _ in condition.size.terms for atom in atoms}
+    for symbol in sorted(condition.size.symbols, key=repr):
+        if symbol.bounds[0] == 0 and sizes.minimum(symbol, 1) in atoms:
+            return f". A slice of one element broadcasts only if {symbol} is known to be at least 1"
+    return ""
 
 
 def copied(buffer: Buffer) -> Buffer:
