@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tarry as ty
+from tarry.backends.cpu.pool import Pool
 from tarry.runtime.disk_cache import DiskCache
 
 WORK = """
@@ -131,20 +132,23 @@ def test_an_interrupt_is_seen_between_kernels():
             result = result @ x
         return result
 
+    def interrupt(_, frame):
+        # Only once the driver has come back with launches still to run.
+        if frame.f_code is Pool.run.__code__ and frame.f_locals.get("position", 0) > 0:
+            raise KeyboardInterrupt
+
     x = ty.eye(1000, device="cpu").eval()
     other = x * 2
     chain().eval()
     result, before = chain(), ty.metrics()
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
     try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.03)
-        with pytest.raises(KeyboardInterrupt) as caught:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+        with pytest.raises(KeyboardInterrupt):
             result.eval()
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
-    # The driver had come back with launches still to run.
-    assert caught.traceback[-1].locals["position"] > 0
     assert (ty.metrics() - before).programs_run == 0
     assert np.array_equal(other.numpy(), 2 * np.eye(1000))
     assert np.array_equal(x.numpy(), np.eye(1000))
