@@ -71,4 +71,5 @@ def test_temporaries_take_turns_in_the_arena():
         return x
 
     x, w = arrays((20_000, 64), (64, 64))
-    assert checked(layers, x, w).bytes_allocated < 4 * x.nbytes
+    with ty.options(threads=1):  # Each thread has scratch memory too.
+        assert checked(layers, x, w).bytes_allocated < 4 * x.nbytes

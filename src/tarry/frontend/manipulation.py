@@ -259,7 +259,8 @@ def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
     named = arguments.axes(axis, x)
     dropped = [each for each in named if guards.equal(x._shape[each], 1)]
     if axis is not None and len(dropped) < len(named):
-        raise _refuse(f"cannot squeeze axis {axis} of shape {static(x._shape)}: it is not 1", x)
+        shape = x._shape if any(map(guards.is_open, x._shape)) else static(x._shape)
+        raise _refuse(f"cannot squeeze axis {axis} of shape {shape}: it is not 1", x)
     return _rearranged(x, [each for each in range(x.ndim) if each not in dropped])
 
 

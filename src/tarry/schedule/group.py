@@ -19,6 +19,8 @@ from tarry.schedule.kernel import Loops
 
 # Rough instructions in one kernel. It bounds compile time, and how deep terms nest.
 LARGEST_KERNEL = 512
+# What the loops of one stage, with their tails, count for.
+STAGE_SIZE = 24
 # Elements in a table: with the row that it came from, it should stay in a core's share of L3.
 LARGEST_TABLE = 1 << 18
 
@@ -188,6 +190,7 @@ class Group:
         self._rows, self._work = self._load_with_stage(fixed, shape)
         free, loops = self._open("t", self.scope(fixed), shape)
         index = _merged(fixed, free, axes)
+        self.size += STAGE_SIZE
         self.tables[node] = Tabulated(Element(node, index), axes, loops)
         return index
 
@@ -228,6 +231,7 @@ class Group:
             self._has_matrix_product |= estimates.is_matrix_product(node)
             self._has_long_fold |= estimates.is_long(node)
             self._rows, self._work = self._load_with_stage(index, shape)
+            self.size += STAGE_SIZE
             self._folds[key] = self._open("k", self.scope(index), shape)
         folded, loops = self._folds[key]
         if node.primitive is primitives.DOT:

@@ -17,7 +17,6 @@ from tarry.codegen.builder import Value
 from tarry.core import sizes
 from tarry.core.sizes import Size, Symbol, Variable
 from tarry.schedule.kernel import Apply, Kernel, Load, Result, Store, Term, in_order
-from tarry.schedule.memory import aligned
 
 Corner: TypeAlias = Mapping[Symbol, Size]
 
@@ -43,9 +42,8 @@ def emit_product(
     code, addressing, tile = emitter.code, emitter.addressing, product.tile
     row, column, depth = product.axes
     _, left, right = product.parts(kernel)
-    for slot, count in zip((_LEFT, _RIGHT, _SUMS), tile.scratch_counts):
-        emitter.arrays[slot] = scratch.of(tile.dtype)
-        scratch += addressing.index(aligned(count * tile.dtype.itemsize))
+    for slot, offset in zip((_LEFT, _RIGHT, _SUMS), tile.scratch_offsets):
+        emitter.arrays[slot] = (scratch + addressing.index(offset)).of(tile.dtype)
     for loop in kernel.loops:
         if loop not in product.axes:
             addressing.open(loop, ranges[loop].start, Layout())

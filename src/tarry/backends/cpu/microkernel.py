@@ -45,7 +45,7 @@ def generate(tile: Tile, target: Target) -> Module:
         # Each panel in turn prefetches one of the next tile's rows.
         following = left.at(row + shape.rows + column / tile.columns % shape.rows).first
         panel = _Rows(right + column * depth, tile.columns)
-        unroll = 4 if shape == tile else 1
+        unroll = 4 if shape.rows == tile.rows else 1
         _multiply_tile(
             code, shape, left.at(row), panel, sums.at(row, column), depth, done, unroll, following
         )
@@ -85,7 +85,7 @@ def _multiply_tile(
     for step in dict.fromkeys((unroll, 1)):
         stop = depth & -step
         with code.loop(start, stop, step, totals) as first:
-            if step > 1 or tile.vectors == 1:
+            if step > 1 and tile.vectors > 1:
                 (following + first).prefetch()
             for k in (first + each for each in range(step)):
                 columns = [panel.at(k, part * lanes).first.load(lanes) for part in parts]

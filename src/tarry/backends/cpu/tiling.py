@@ -62,10 +62,11 @@ class Tile(NamedTuple):
         return self.block_columns + 64 // self.dtype.itemsize
 
     @property
-    def scratch_counts(self) -> tuple[int, int, int]:
-        """Elements in a packed strip of the left factor, the right block, and the sums."""
-        right = RIGHT_BLOCK_BYTES // self.dtype.itemsize + BLOCK_SIDE * self.columns
-        return self.strip_rows * self.stride, right, (BLOCK_ROWS + self.strip_rows) * self.stride
+    def scratch_offsets(self) -> tuple[Size, Size, Size]:
+        """The bytes before a packed strip of the left factor, the right block, and the sums."""
+        left = aligned(self.strip_rows * self.stride * self.dtype.itemsize)
+        right = aligned(RIGHT_BLOCK_BYTES + BLOCK_SIDE * self.columns * self.dtype.itemsize)
+        return 0, left, left + right
 
 
 class Product(NamedTuple):
@@ -115,6 +116,11 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
     stride = _row_stride(left, row, depth)
     # A factor that has to be packed is packed again for each block of columns: widen those.
     deepest = BLOCK_SIDE // (2 if stride is None or tile.dtype.itemsize > 4 else 1)
+    if stride is not None and typical(column.extent) <= tile.columns:
+        # With one panel nothing is reused from L1, and whole rows stream best.
+        deepest = (
+            RIGHT_BLOCK_BYTES // tile.dtype.itemsize // tile.columns // tile.lanes * tile.lanes
+        )
     is_symmetric = _is_symmetric(kernel, left, right, row, column, tile)
     if is_symmetric:
         fitting = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // typical(column.extent)
@@ -193,5 +199,8 @@ def arrange(
     layouts[row] = Layout(is_exact=False)
     layouts[column] = layout_of(column, tile.lanes)
     layouts[depth] = layout_of(depth, tile.lanes)
-    scratch = sizes.total(aligned(count * tile.dtype.itemsize) for count in tile.scratch_counts)
+    # Sums that are finished in one pass need only the room of a strip.
+    is_one_pass = not product.is_symmetric and sizes.at_most(depth.extent, product.block_depth)
+    summed_rows = tile.strip_rows + (0 if is_one_pass else BLOCK_ROWS)
+    scratch = tile.scratch_offsets[-1] + aligned(summed_rows * tile.stride * tile.dtype.itemsize)
     return layouts, blocks, products // tile.lanes, scratch
