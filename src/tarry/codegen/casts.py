@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tarry.codegen.builder import Value
-from tarry.codegen.maths.floats import LAYOUTS, bits_of, clamp
+from tarry.codegen.maths.floats import LAYOUTS, bits_of
 from tarry.core import dtypes
 from tarry.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint32
 
@@ -117,12 +117,12 @@ def _to_float32_for_narrowing(x: Value) -> Value:
 
 
 def _saturate(x: Value, dtype: DType) -> Value:
-    x = x.equals(x).choose(x, 0)
+    # `max` gives its second operand for a NaN, which is the 0 that an unsigned dtype wants.
+    x = (x.equals(x).choose(x, 0) if dtype.is_signed else x).max(dtype.lowest)
     digits = LAYOUTS[x.dtype].fraction_bits + 1
     if dtype.bits <= digits:
-        within = clamp(x, dtype.lowest, dtype.highest)
-        return within.to(int32 if dtype.bits < 32 else dtype).to(dtype)
+        return x.min(dtype.highest).to(int32 if dtype.bits < 32 else dtype).to(dtype)
     # The highest integer is not a float, so it cannot be reached by clamping.
     beyond = dtype.highest + 1.0
-    within = clamp(x, dtype.lowest, beyond * (1 - 2.0**-digits))
+    within = x.min(beyond * (1 - 2.0**-digits))
     return (x >= beyond).choose(dtype.highest, within.to(dtype))
