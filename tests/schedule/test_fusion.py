@@ -135,3 +135,11 @@ def test_stacked_columns_are_written_by_one_kernel():
         return xp.stack([r * xp.cos(angle), r * xp.sin(angle)], axis=-1)
 
     assert checked(polar, *arrays((99,), (99,))).kernels_run == 1
+
+
+def test_one_query_reads_grouped_keys_where_they_lie():
+    def weights(xp, q, k):
+        scores = xp.reshape(q, (3, 3, 1, 64)) @ k[:, :100].mT[:, None]
+        return workloads.softmax(xp, xp.reshape(scores, (9, 1, 100)) / 8)
+
+    assert checked(weights, *arrays((9, 1, 64), (3, 180, 64))).kernels_run == 1

@@ -86,13 +86,13 @@ class Decoder(Pretrained):
         self, unread: NDArray[np.int64], max_tokens: int, temperature: float, seed: int | None
     ) -> Iterator[int]:
         draws = np.random.default_rng(seed) if temperature else None
-        caches = self._empty_caches(unread.size + max_tokens)
+        cache = self._empty_cache(unread.size + max_tokens)
         device, position = self.token_table.device, 0
         for _ in range(max_tokens):
             for start in range(0, unread.size, PROMPT_CHUNK):
                 chunk = unread[:, start : start + PROMPT_CHUNK]
                 read = _read_token if chunk.size == 1 else _read_prompt
-                likeliest, logits = read(self, ty.asarray(chunk, device=device), position, caches)
+                likeliest, logits = read(self, ty.asarray(chunk, device=device), position, cache)
                 position += chunk.size
             token, scores = int(likeliest), logits.numpy()
             # argmax picks a NaN if there is one, so this one element speaks for all.
@@ -105,13 +105,10 @@ class Decoder(Pretrained):
                 return
             unread = np.array([[token]], np.int64)
 
-    def _empty_caches(self, capacity: int) -> list[LayerCache]:
-        shape = (1, self.key_value_heads, capacity, self.head_size)
-        table = self.token_table
-        return [
-            LayerCache(*(ty.zeros(shape, dtype=table.dtype, device=table.device) for _ in "kv"))
-            for _ in range(self.layer_count)
-        ]
+    def _empty_cache(self, capacity: int) -> ty.Tensor:
+        """Every layer's keys and values in one tensor: each argument of a step costs it time."""
+        shape = (self.layer_count, 2, 1, self.key_value_heads, capacity, self.head_size)
+        return ty.zeros(shape, dtype=self.token_table.dtype, device=self.token_table.device)
 
 
 @ty.compile
@@ -120,9 +117,10 @@ def _all_logits(model: Decoder, ids: ty.Tensor) -> ty.Tensor:
 
 
 def _read(
-    model: Decoder, ids: ty.Tensor, position: int, caches: list[LayerCache]
+    model: Decoder, ids: ty.Tensor, position: int, cache: ty.Tensor
 ) -> tuple[ty.Tensor, ty.Tensor]:
-    """Add `ids` to the caches. Returns the likeliest next token, and the logits it came from."""
+    """Add `ids` to the cache. Returns the likeliest next token, and the logits it came from."""
+    caches = [LayerCache(*cache[layer]) for layer in range(model.layer_count)]
     logits = model.logits(model.hidden_states(ids, position, caches)[:, -1])[0]
     return ty.argmax(logits), logits
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from tarry.core.sizes import Shape
+from tarry.core.sizes import Operation, Shape
 from tarry.ir import primitives
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
@@ -156,9 +156,13 @@ class _Fusion:
 
         Each of those reads would divide to find its element, so one copy in order is cheaper.
         """
+
+        def divisions(index: Shape) -> set[Operation]:
+            return {each for part in index for each in indexing.operations_in(part)}
+
         return not self.recipes[reshape].is_dense and any(
             group.evaluations(reshape, index) > estimates.volume(reshape)
-            and any(map(indexing.operations_in, indexing.before_movement(reshape, index)))
+            and not divisions(indexing.before_movement(reshape, index)) <= divisions(index)
             for group, index in uses
         )
 

@@ -111,7 +111,7 @@ def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
         for loop in kernel.loops
         if is_short(loop, SHORT_AXIS)
         # It is in the way of a longer loop, or its copies can share work inside a fold.
-        and (loop is kernel.loops[-1] or any(_shares(fold, loop) for fold in folds))
+        and (loop is kernel.loops[-1] or any(_shares_much(fold, loop) for fold in folds))
     ]
     fixed, chosen = _fixed(kernel), list[Variable]()
     for loop in candidates:
@@ -127,6 +127,17 @@ def _shares(fold: Fold, loop: Variable) -> bool:
     return loop in fold.variables and any(
         loop not in term.variables and not term.variables.isdisjoint(fold.loops)
         for term in in_order(fold.operands)
+    )
+
+
+def _shares_much(fold: Fold, loop: Variable) -> bool:
+    """Whether what is the same all along `loop` is some arithmetic, or the largest operand."""
+    body = [term for term in in_order(fold.operands) if not term.variables.isdisjoint(fold.loops)]
+    largest = max((trips(term.variables) for term in body if isinstance(term, Load)), default=0)
+    return loop in fold.variables and any(
+        loop not in term.variables
+        and (not isinstance(term, Load) or trips(term.variables) == largest)
+        for term in body
     )
 
 
