@@ -27,6 +27,14 @@ def test_kernels_are_right_on_every_target(each_target, name):
     checked(program, *arrays(*shapes))
 
 
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_interleaved_bytes_on_every_target(each_target, stride):
+    pixels = np.random.default_rng(0).integers(0, 256, (131, stride), np.uint8)
+    x = ty.asarray(pixels)
+    assert np.array_equal(x[:, -1].astype(ty.float32) - x[:, 0], pixels[:, -1] * 1.0 - pixels[:, 0])
+    assert np.array_equal(x[:, -1] ^ x[:, 0], pixels[:, -1] ^ pixels[:, 0])
+
+
 def test_float16_casts_on_every_target(each_target):
     values = np.array([2049.0, 70000.0, 1e-9, 6e-8, -0.1] * 7, np.float32)
     with np.errstate(over="ignore"):

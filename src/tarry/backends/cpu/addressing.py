@@ -11,7 +11,7 @@ from tarry.backends.cpu.llvm import Function, Pointer
 from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout
 from tarry.codegen.builder import Value
 from tarry.core import sizes
-from tarry.core.dtypes import int64
+from tarry.core.dtypes import int64, uint8, uint32
 from tarry.core.sizes import Operation, Size, Symbol, Variable
 from tarry.schedule.indexing import Lookup, variables_of
 from tarry.schedule.kernel import Indexed
@@ -164,12 +164,7 @@ class Addressing:
             backwards = pointer(lanes - 1).load(lanes)
             return self.code.shuffle(backwards, backwards, range(lanes)[::-1])
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-            # Two whole vectors that overlap cover the span and read nothing beyond it.
-            span = (lanes - 1) * stride + 1
-            width = 1 << span.bit_length() - 1
-            low, high = (pointer(0) + start for start in (0, span - width))
-            picks = [k if k < width else k + 2 * width - span for k in range(0, span, stride)]
-            return self.code.shuffle(low.load(width), high.load(width), picks)
+            return _every_nth(self.code, pointer(0), stride, lanes)
         return self.code.join([pointer(lane).load() for lane in range(lanes)])
 
     def _transposed(
@@ -215,6 +210,22 @@ class Addressing:
 def _shifted(index: Size, moved: Mapping[Symbol, Size]) -> Size:
     changed = {symbol: value for symbol, value in moved.items() if value is not symbol}
     return sizes.substitute(index, changed)
+
+
+def _every_nth(code: Function, first: Pointer, stride: int, lanes: int) -> Value:
+    """Shuffle the elements out of two vectors that overlap, and so read nothing beyond the last."""
+    span = (lanes - 1) * stride + 1
+    width = 1 << span.bit_length() - 1
+    low, high = ((first + start).load(width) for start in (0, span - width))
+    from_high = max(lanes // 2, -(-(span - width) // stride))
+    picks = [k * stride + (2 * width - span) * (k >= from_high) for k in range(lanes)]
+    if first.dtype is not uint8 or 2 * width != 4 * lanes:
+        return code.shuffle(low, high, picks)
+    # Bytes are about to be widened. Spread among zeros, they need one shuffle for both jobs.
+    both = code.shuffle(low, high, range(2 * width))
+    zeros = code.splat(code.constant(0, uint8), 2 * width)
+    spread = code.shuffle(both, zeros, [byte for k in picks for byte in (k, *[2 * width] * 3)])
+    return spread.bitcast(uint32).to(uint8)
 
 
 def _transpose(code: Function, rows: list[Value]) -> list[Value]:

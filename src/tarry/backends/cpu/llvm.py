@@ -351,7 +351,8 @@ class Function(Builder):
         return self.value(f"bitcast <32 x i8> {spread} to <8 x float>", float32, 8)
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
-        return self.value(f"bitcast {_typed(x)} to {_type(dtype, x.lanes)}", dtype, x.lanes)
+        lanes = x.lanes * x.dtype.bits // dtype.bits
+        return self.value(f"bitcast {_typed(x)} to {_type(dtype, lanes)}", dtype, lanes)
 
     def look_up(self, table: Sequence[float], dtype: DType, index: Value) -> Value:
         base = Pointer(self, self.module.table(table, dtype), dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from tarry.backends.cpu.target import Target
@@ -37,6 +36,8 @@ SHORT_FOLD = 16
 HORIZONTAL_COST = 8
 # A row this long is read at full speed by itself.
 LONG_ROW = 256
+# Instructions in a loop body beyond which the processor overlaps too few trips by itself.
+LONG_CHAIN = 24
 # Instructions to sort one element.
 SORTING_COST = 64
 # The least and the most that a prefetch runs ahead of its stream.
@@ -70,15 +71,22 @@ def is_multiple(size: Size, step: int) -> bool:
     return all(coefficient % step == 0 for _, coefficient in sizes.terms_of(size))
 
 
-def lanes_for(terms: Iterable[Term], target: Target) -> int:
+def lanes_for(kernel: Kernel, target: Target) -> int:
     """Enough lanes to fill a register with the elements that most of the work is on."""
     widths = {
         32 if isinstance(term, Apply) and term.dtype.is_narrow_float else term.dtype.bits
-        for term in terms
+        for term in kernel.terms
         if term.variables and not (isinstance(term, Apply) and term.dtype is bool_)
     } or {32}
     # Indices beside narrower data take two registers rather than halve the rest of the kernel.
-    return target.vector_bits // (32 if min(widths) <= 32 < max(widths) else max(widths))
+    bits = 32 if min(widths) <= 32 < max(widths) else max(widths)
+    # The maths routines are long chains in 64 bits. Two registers side by side hide their latency.
+    is_chain = (
+        bits == 64
+        and not kernel.find(Stage)
+        and sum(map(_instructions, kernel.terms)) >= LONG_CHAIN
+    )
+    return target.vector_bits // bits * (2 if is_chain else 1)
 
 
 def vectorise(kernel: Kernel, target: Target) -> Nest:
@@ -146,7 +154,7 @@ class Nest:
 
     def __init__(self, kernel: Kernel, unrolled: frozenset[Variable], target: Target) -> None:
         self.kernel, self._unrolled = kernel, unrolled
-        self._lanes = lanes_for(kernel.terms, target)
+        self._lanes = lanes_for(kernel, target)
         self._fixed = _fixed(kernel)
         self._depths: dict[Variable, int] = {}
         self._children: defaultdict[Variable | None, list[Variable]] = defaultdict(list)
