@@ -44,7 +44,9 @@ def _machine(target: Target) -> Any:
 def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps a library in one piece. The older linker maps code and constants separately,
+    # and aborts when they land more than 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _parse(ir: str, target: Target) -> Any:
