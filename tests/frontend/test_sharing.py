@@ -218,3 +218,11 @@ def test_jax_both_ways(name):
         x += 1
     for each in (x, (x + 1).T, (x + 1)[:, ::2], (x + 1)[::-1]):
         assert jnp.from_dlpack(each).tolist() == each.tolist()
+
+
+def test_an_export_drops_what_was_derived_from_the_memory():
+    x = ty.asarray([1.0, 2.0])
+    x._storage.node.payload.derived = {"packed": None}
+    np.from_dlpack(x)[0] = 5
+    assert x.tolist() == [5, 2]
+    assert x._storage.node.payload.derived is None

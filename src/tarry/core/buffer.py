@@ -16,15 +16,18 @@ class Buffer:
     """The elements of one value, in row-major order.
 
     Its contents never change while anything can read them. `error` is set when computing them
-    failed; reading the value raises it.
+    failed; reading the value raises it. `derived` is a back end's cache of other forms of the
+    contents, such as a packed matrix. It is sound only while `is_owned`: whatever opens owned
+    memory to writes clears it.
     """
 
-    __slots__ = ("_owner", "address", "error", "nbytes")
+    __slots__ = ("_owner", "address", "derived", "error", "nbytes")
 
     def __init__(self, address: int, nbytes: int, owner: Block | NDArray[Any] | None) -> None:
         self.address = address
         self.nbytes = nbytes
         self.error: Exception | None = None
+        self.derived: dict[Any, Any] | None = None
         self._owner = owner
 
     @staticmethod
@@ -63,7 +66,7 @@ class Buffer:
 
     def surrender(self, error: Exception) -> Buffer:
         """Move the memory to a new buffer. Reading this one raises `error` from now on."""
-        self.error = error
+        self.error, self.derived = error, None
         owner, self._owner = self._owner, None
         return Buffer(self.address, self.nbytes, owner)
 

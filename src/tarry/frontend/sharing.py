@@ -223,6 +223,7 @@ def _exported(cell: Storage) -> NDArray[Any]:
             if cell.memory is None and not is_sole_holder(cell.node):
                 storage.detach(cell)
             node = cell.node
+            node.payload.derived = None
             memory = node.payload.array(node.shape, node.dtype)
             loan = Loan(node.payload.address, node.payload.nbytes, memory)
             storage.share(cell, memory, loan)
