@@ -1,6 +1,5 @@
 """How each library runs an array program. A library is imported only in its own worker."""
 
-import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.memory import Peak
+from benchmarks.workers import median_call
 
 Program = Callable[..., Any]
 
@@ -176,20 +176,7 @@ class Runner:
         return time.perf_counter() - start, peak.growth(), as_arrays(results, self.library.fetch)
 
     def round(self, duration: float) -> float:
-        """The median seconds a call, over as many calls as fill `duration`."""
-        run, arrays, clock = self.run, self.arrays, time.perf_counter
-        # The process was stopped: one call wakes its threads and refills the processor's caches.
-        start = clock()
-        run(*arrays)
-        if (seconds := clock() - start) > 2 * duration:
-            return seconds  # Waking up is lost in a call this long.
-        times = []
-        deadline = clock() + duration
-        while not times or clock() < deadline:
-            start = clock()
-            run(*arrays)
-            times.append(clock() - start)
-        return statistics.median(times)
+        return median_call(self.run, self.arrays, duration)
 
     def last_call(self) -> tuple[int | None, list[np.ndarray]]:
         """The kernels that a warm call runs, and its results."""

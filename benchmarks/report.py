@@ -16,8 +16,9 @@ Report = dict[str, Any]
 
 _VECTOR_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_tile", "asimd", "sve")
 _PACKAGES = ("tarry", "llvmlite", "numpy", "torch", "jax", "transformers")
+_PACKAGES += ("onnxruntime", "llama_cpp_python")
 
-progress = Console(stderr=True, markup=False, highlight=False)
+progress = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 def positive(text: str) -> int:

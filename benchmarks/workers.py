@@ -9,8 +9,10 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import statistics
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -19,6 +21,7 @@ from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -85,6 +88,40 @@ class Worker:
             os.killpg(self.pid, number)
 
 
+class Rivals(contextlib.ExitStack):
+    """Workers by name. One that fails is out of the running, and the others go on."""
+
+    def __init__(self, caches: Path) -> None:
+        super().__init__()
+        self._caches = caches
+        self._workers: dict[str, Worker] = {}
+        self.failures: dict[str, str] = {}
+
+    def start(self, name: str, factory: Callable[..., object], *arguments: object) -> None:
+        # Tarry reuses kernels from one program in another, so no two workers share a cache.
+        cache = Path(tempfile.mkdtemp(dir=self._caches))
+        worker = self._workers[name] = self.enter_context(Worker(cache))
+        try:
+            worker.start(factory, *arguments)
+        except WorkerError as error:
+            self.fail(name, str(error))
+
+    def fail(self, name: str, reason: str) -> None:
+        self._workers[name].close()
+        self.failures[name] = reason
+
+    def ask(self, method: str, *arguments: object, rounds: int = 1) -> dict[str, list[Any]]:
+        """The answers of every worker that has not failed, taking turns for `rounds`."""
+        answers: dict[str, list[Any]] = {name: [] for name in self._workers}
+        for name in interleave(list(answers), rounds):
+            try:
+                if name not in self.failures:
+                    answers[name].append(self._workers[name].call(method, *arguments))
+            except WorkerError as error:
+                self.fail(name, str(error))
+        return {name: found for name, found in answers.items() if name not in self.failures}
+
+
 def _serve(connection: Connection, cache: Path) -> None:
     os.setpgid(0, 0)
     # If the parent is killed outright, a stopped worker must wake to find its pipe closed. POSIX
@@ -102,7 +139,9 @@ def _serve(connection: Connection, cache: Path) -> None:
         TORCHINDUCTOR_AUTOGRAD_CACHE="0",
         JAX_ENABLE_COMPILATION_CACHE="false",
         JAX_PLATFORMS="cpu",
-        HF_HUB_DISABLE_TELEMETRY="1",
+        TRANSFORMERS_VERBOSITY="error",
+        HF_HUB_DISABLE_PROGRESS_BARS="1",
+        **NO_TELEMETRY,
     )
     subject = None
     try:
@@ -140,3 +179,20 @@ def interleave(names: Sequence[T], rounds: int) -> Iterator[T]:
     for start in range(rounds):
         for offset in range(len(names)):
             yield names[(start + offset) % len(names)]
+
+
+def median_call(run: Callable[..., object], arguments: Sequence[object], duration: float) -> float:
+    """A worker's turn: the median seconds a call, over as many calls as fill `duration`."""
+    clock = time.perf_counter
+    # The process was stopped: one call wakes its threads and refills the processor's caches.
+    start = clock()
+    run(*arguments)
+    if (seconds := clock() - start) > 2 * duration:
+        return seconds  # Waking up is lost in a call this long.
+    times = []
+    deadline = clock() + duration
+    while not times or clock() < deadline:
+        start = clock()
+        run(*arguments)
+        times.append(clock() - start)
+    return statistics.median(times)
