@@ -180,6 +180,20 @@ def dot(left: Node, right: Node) -> Node:
     return Node(primitives.DOT, (left, right), (), (*left.shape[:-1], right.shape[-1]), left.dtype)
 
 
+def conv(x: Node, weight: Node, strides: tuple[int, ...], dilations: tuple[int, ...]) -> Node:
+    """`[batch, *space, groups, channels]` under `[*window, groups, channels, features]`.
+
+    `result[n, p, g, f]` is the sum over `w` and `c` of `x[n, p * strides + w * dilations, g, c] *
+    weight[w, g, c, f]`. Nothing is padded, and the dtype is as for `dot`.
+    """
+    positions = (
+        sizes.maximum((extent - dilation * (window - 1) - 1) // stride + 1, 0)
+        for extent, window, stride, dilation in zip(x.shape[1:], weight.shape, strides, dilations)
+    )
+    shape = (x.shape[0], *positions, x.shape[-2], weight.shape[-1])
+    return Node(primitives.CONV, (x, weight), (strides, dilations), shape, x.dtype)
+
+
 def scan(x: Node, axis: int, combiner: Combiner) -> Node:
     """Each element folded with all before it along `axis`, in order, in one accumulator."""
     return Node(primitives.SCAN, (x,), (axis, combiner), x.shape, x.dtype)

@@ -330,6 +330,7 @@ ATTRIBUTES: dict[str, dict[str, Field]] = {
     "scatter": {"axes": _INTEGERS, "combiner": _or_plain(_COMBINER, type(None))},
     "reduce": {"axes": _INTEGERS, "combiner": _COMBINER, "result": _INTEGER},
     "dot": {},
+    "conv": {"strides": _INTEGERS, "dilations": _INTEGERS},
     "scan": {"axis": _INTEGER, "combiner": _COMBINER},
     "argsort": {},
     "check_index": {"extent": _SIZE, "axis": _or_plain(_INTEGER, str)},

@@ -161,6 +161,8 @@ SCATTER = _define("scatter", Family.ASSEMBLY, None)
 
 REDUCE = _define("reduce", Family.REDUCTION, None)
 DOT = _define("dot", Family.REDUCTION, 2, NUMBERS)
+CONV = _define("conv", Family.REDUCTION, 2, REALS)
+CONTRACTIONS = (DOT, CONV)
 
 SCAN = _define("scan", Family.SWEEP, 1)
 ARGSORT = _define("argsort", Family.SWEEP, 1, UNSIGNED)

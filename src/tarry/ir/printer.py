@@ -17,6 +17,7 @@ _ATTRIBUTE_NAMES = {
     primitives.SCATTER: ("axes", "combiner"),
     primitives.SCAN: ("axis", "combiner"),
     primitives.REDUCE: ("axes", "combiner", "result"),
+    primitives.CONV: ("strides", "dilations"),
     primitives.CHECK_INDEX: ("extent", "axis"),
     primitives.HOST_CALL: ("function", "settings"),
     primitives.HOST_RESULT: ("start",),

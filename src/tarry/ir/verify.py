@@ -277,6 +277,23 @@ def _dot(node: Node) -> None:
     _require_shape(node.shape, (*left.shape[:-1], right.shape[-1]))
 
 
+def _conv(node: Node) -> None:
+    (x, weight), (strides, dilations) = node.operands, node.attributes
+    _require_dtype(node, x, weight)
+    _require(not node.dtype.is_narrow_float, "it accumulates in a narrow float")
+    ranks = {len(x.shape), len(weight.shape), len(node.shape), len(strides) + 3, len(dilations) + 3}
+    _require(len(ranks) == 1, "the ranks differ")
+    _require_shape(weight.shape[-3:-1], x.shape[-2:])
+    _require_shape((node.shape[0], *node.shape[-2:]), (x.shape[0], x.shape[-2], weight.shape[-1]))
+    axes = zip(x.shape[1:], weight.shape, node.shape[1:], strides, dilations)
+    for extent, window, positions, stride, dilation in axes:
+        for step in (stride, dilation):
+            _require(type(step) is int and step > 0, "a step is not a positive int")
+        if _below(0, positions) and _below(0, window):
+            last = stride * (positions - 1) + dilation * (window - 1)
+            _require(not _below(extent - 1, last), "it is out of bounds")
+
+
 def _scan(node: Node) -> None:
     axis, combiner = node.attributes
     _elementwise(node)
@@ -354,6 +371,7 @@ RULES: dict[Primitive, Callable[[Node], None]] = {
     primitives.SCATTER: _scatter,
     primitives.REDUCE: _reduce,
     primitives.DOT: _dot,
+    primitives.CONV: _conv,
     primitives.SCAN: _scan,
     primitives.ARGSORT: _argsort,
     primitives.CHECK_INDEX: _check_index,

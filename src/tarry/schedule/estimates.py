@@ -88,6 +88,9 @@ def folded_shape(reduction: Node) -> Shape:
     shape = reduction.operands[0].shape
     if reduction.primitive is primitives.DOT:
         return shape[-1:]
+    if reduction.primitive is primitives.CONV:
+        *window, _, channels, _ = reduction.operands[1].shape
+        return (*window, channels)
     return tuple(shape[axis] for axis in reduction.attributes[0])
 
 
@@ -98,10 +101,13 @@ def walk_of(reduction: Node, recipe: Recipe) -> Hashable:
 
 
 def is_matrix_product(node: Node) -> bool:
-    """Whether this is a dot that reuses both of its operands enough to pay for packing them."""
-    if node.primitive is not primitives.DOT:
+    """Whether this is a contraction that reuses both operands enough to pay for packing them."""
+    if node.primitive not in primitives.CONTRACTIONS:
         return False
     depth = typical_volume(folded_shape(node))
+    if node.primitive is primitives.CONV:
+        rows, columns = typical_volume(node.shape[:-2]), typical(node.shape[-1])
+        return min(depth, rows) > SHORT_AXIS and columns > 1
     distinct = max(
         volume(operand.operands[0] if operand.primitive is primitives.BROADCAST else operand)
         for operand in node.operands
@@ -120,7 +126,7 @@ def is_long(reduction: Node) -> bool:
     length, rows = typical_volume(folded_shape(reduction)), volume(reduction)
     if length > LONGEST_FOLD or not is_balanced(rows, rows * length):
         return True
-    if reduction.primitive is primitives.DOT or not reduction.attributes[0]:
+    if reduction.primitive in primitives.CONTRACTIONS or not reduction.attributes[0]:
         return False
     kept = reduction.operands[0].shape[reduction.attributes[0][-1] + 1 :]
     columns = typical_volume(kept)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from tarry.core import sizes
 from tarry.core.sizes import Operation, Shape
 from tarry.ir import primitives
 from tarry.ir.graph import Graph
@@ -39,6 +40,14 @@ UPDATES = (primitives.UPDATE_SLICE, primitives.SCATTER)
 class Use(NamedTuple):
     group: Group
     at: Shape
+
+
+class _Part(NamedTuple):
+    """A box in an assembled array, and the node whose first elements fill it."""
+
+    node: Node
+    shape: Shape
+    starts: Shape
 
 
 def fuse(graph: Graph, *, enabled: bool = True) -> list[Group]:
@@ -99,6 +108,9 @@ class _Fusion:
 
     def compute(self, node: Node, uses: Iterable[Use]) -> None:
         for group, index in uses:
+            if node.primitive is primitives.CONV:
+                # Windows overlap, so their elements are read from memory, with channels adjacent.
+                self.require(node.operands[0], group.position)
             self.need(group, *group.compute(Element(node, index)))
 
     def need(self, group: Group, *elements: Element) -> None:
@@ -238,23 +250,32 @@ class _Fusion:
         return True
 
     def concatenate(self, node: Node, position: int) -> None:
+        (axis,), axes = node.attributes, range(len(node.shape))
+        parts = [
+            _Part(part, part.shape, tuple(start if each == axis else 0 for each in axes))
+            for part, start in zip(node.operands, starts_of(node))
+        ]
+        self.assemble(node, position, parts)
+
+    def assemble(self, whole: Node, position: int, parts: list[_Part]) -> None:
         """Compute the parts straight into their places. A few of one shape share a kernel."""
-        (axis,), rank = node.attributes, len(node.shape)
         groups: dict[Shape, Group] = {}
-        for part, start in reversed(list(zip(node.operands, starts_of(node)))):
-            if 0 in part.shape:
+        for part, shape, starts in reversed(parts):
+            if 0 in shape:
                 continue
-            group = groups.get(part.shape)
+            group = groups.get(shape)
             if group is None or len(group.stores) >= MOST_PARTS or self.recipes[part].reduces:
-                group = groups[part.shape] = self.open(position, part.shape)
-            starts = tuple(start if each == axis else 0 for each in range(rank))
-            self.put(group, node, part, indexing.sliced(group.index, starts, (1,) * rank))
+                group = groups[shape] = self.open(position, shape)
+            self.put(group, whole, part, indexing.sliced(group.index, starts, (1,) * len(shape)))
 
     def update(self, node: Node, position: int) -> None:
         base, value = node.operands
+        if self.enabled and (border := _border(node)) is not None:
+            self.assemble(node, position, [*border, _Part(value, value.shape, node.attributes[0])])
+            return
         self.require(base, position)
         group = self.open(position, value.shape)
-        group.is_update = True
+        group.base = base
         self.put(group, node, value, indexing.sliced(group.index, *node.attributes))
 
     def put(self, group: Group, whole: Node, part: Node, place: Shape) -> None:
@@ -276,6 +297,23 @@ class _Fusion:
         target, operand = group.sweep(node, axis)
         group.stores.append((target, target))
         self.need(group, operand)
+
+
+def _border(update: Node) -> list[_Part] | None:
+    """What surrounds the value, if this update pads it with one number."""
+    (base, value), (starts, steps) = update.operands, update.attributes
+    if base.primitive not in (primitives.CONSTANT, primitives.SCALAR) or set(steps) != {1}:
+        return None
+    parts = []
+    for axis, (start, count, extent) in enumerate(zip(starts, value.shape, base.shape)):
+        # Where the value may be empty, its start may be anywhere.
+        if not (sizes.at_most(0, start) and sizes.at_most(start + count, extent)):
+            return None
+        later = base.shape[axis + 1 :]
+        for first, length in ((0, start), (start + count, extent - start - count)):
+            corner = (*starts[:axis], first, *(0 for _ in later))
+            parts.append(_Part(base, (*value.shape[:axis], length, *later), corner))
+    return parts
 
 
 def _is_tangled(uses: list[Use]) -> bool:

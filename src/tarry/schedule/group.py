@@ -61,7 +61,8 @@ class Group:
         self.size = 0
         self.cuts: Cuts | None = None
         """Where the loops are cut, if the kernel reads a concatenation in place."""
-        self.is_update = False
+        self.base: Node | None = None
+        """For an update in place: the node whose elements the first target starts with."""
         self._folds: dict[Hashable, tuple[Shape, Loops]] = {}
         self._rows = self._work = trips(self.loops)
         self._has_matrix_product = self._has_long_fold = self._is_ordered = False
@@ -125,7 +126,7 @@ class Group:
 
     def cuts_for(self, concat: Node, indices: Sequence[Shape]) -> Cuts | None:
         """The cuts with which this kernel could read the parts of `concat` themselves."""
-        if not self.is_plain or self.is_update or self._is_ordered or self.is_full:
+        if not self.is_plain or self.base is not None or self._is_ordered or self.is_full:
             return None
         cuts: Cuts | None = self.cuts or Cuts.none(self.loops)
         for index in indices:
@@ -219,7 +220,9 @@ class Group:
     def _fold_key(self, element: Element) -> Hashable:
         node, index = element
         recipe = self._recipes[node]
-        return element if recipe.multiplies_matrices else (estimates.walk_of(node, recipe), index)
+        if recipe.multiplies_matrices or node.primitive is primitives.CONV:
+            return element
+        return estimates.walk_of(node, recipe), index
 
     def _reduction(self, element: Element) -> Step:
         node, index = element
@@ -237,6 +240,10 @@ class Group:
         if node.primitive is primitives.DOT:
             *batch, row, column = index
             indices = [(*batch, row, *folded), (*batch, *folded, column)]
+        elif node.primitive is primitives.CONV:
+            (image, *position, group, feature), (*tap, channel) = index, folded
+            place = indexing.under_window(position, tap, *node.attributes)
+            indices = [(image, *place, group, channel), (*tap, group, channel, feature)]
         else:
             indices = [_merged(index, folded, node.attributes[0])] * len(node.operands)
         return Step(tuple(map(Element, node.operands, indices)), loops)
@@ -260,7 +267,7 @@ class Group:
         (target, *positions), _, lookups = self._gather(
             node, indices, node.attributes[0], self.index
         )
-        self._is_ordered = True
+        self._is_ordered, self.base = True, node.operands[0]
         self.steps[target] = Step((Element(values, self.index), *positions), (), lookups)
         return target, self.steps[target].operands
 

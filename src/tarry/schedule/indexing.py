@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate
-from operator import mul
+from operator import add, mul
 
 from tarry.core import sizes
 from tarry.core.sizes import Operation, Shape, Size, Symbol, Variable
@@ -138,6 +138,12 @@ def _before_reshape(index: Shape, shape: Shape, original: Shape) -> Shape:
 @_remembered
 def sliced(index: Shape, starts: Shape, steps: tuple[int, ...]) -> Shape:
     return tuple(start + step * each for each, start, step in zip(index, starts, steps))
+
+
+def under_window(
+    position: Iterable[Size], tap: Iterable[Size], strides: Iterable[int], dilations: Iterable[int]
+) -> Shape:
+    return tuple(map(add, map(mul, position, strides), map(mul, tap, dilations)))
 
 
 def before_movement(node: Node, index: Shape) -> Shape:

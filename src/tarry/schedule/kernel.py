@@ -142,6 +142,8 @@ class Fold(Stage):
     combiner: Combiner
     is_matrix_product: bool = False
     """A sum of products whose factors are reused enough to be worth packing and tiling."""
+    is_convolution: bool = False
+    """A sum of products whose second factor is a weight, which every position reads again."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from tarry.ir.node import Node
 from tarry.ir.primitives import Family, Primitive
 from tarry.schedule import estimates
 from tarry.schedule.cells import Span, part_at
-from tarry.schedule.fusion import UPDATES, memory_of
+from tarry.schedule.fusion import memory_of
 from tarry.schedule.group import Element, Group, Step
 from tarry.schedule.indexing import Lookup, flatten, flatten_loops, variable, variables_of
 from tarry.schedule.kernel import (
@@ -125,13 +125,12 @@ class _Lowering:
         stores = tuple(self.store(target, self.value(value)) for target, value in group.stores)
         target = group.stores[0][0].node
         nodes = [*(element.node for element in self.terms), target]
-        is_update = target.primitive in UPDATES
         return Launch(
             _shared(_within(Kernel(group.loops, stores), self.cell)),
             tuple(self.slots),
             tuple(self.scalars),
             tuple(dict.fromkeys(nodes)),
-            self.arrays[target.operands[0]] if is_update else None,
+            None if group.base is None else self.arrays[group.base],
         )
 
     def store(self, target: Element, value: Term) -> Store:
@@ -206,16 +205,15 @@ def _apply(primitive: Primitive, *operands: Term) -> Term:
 
 
 def _reduction(node: Node, step: Step, operands: tuple[Term, ...]) -> Term:
-    if node.primitive is primitives.DOT:
+    if node.primitive in primitives.CONTRACTIONS:
         combiner, accumulator = combiners.folding(primitives.ADD, node.dtype), 0
         operands = operands and (_apply(primitives.MULTIPLY, *operands),)
     else:
         _, combiner, accumulator = node.attributes
     if not operands:
         return Constant(node.dtype, (), combiner.identities[accumulator])
-    fold = Fold(
-        operands[0].dtype, operands, step.loops, combiner, estimates.is_matrix_product(node)
-    )
+    kind = estimates.is_matrix_product(node), node.primitive is primitives.CONV
+    fold = Fold(operands[0].dtype, operands, step.loops, combiner, *kind)
     return Result(node.dtype, (fold,), accumulator)
 
 

@@ -152,6 +152,17 @@ def _reduce(call: _Call, node: Node, *operands: Array) -> Array:
     return folds.reduce(columns, combiner)[int(result)]
 
 
+def _conv(call: _Call, node: Node, x: Array, weight: Array) -> Array:
+    total = np.zeros(call.concrete(node.shape), x.dtype)
+    for tap in np.ndindex(weight.shape[:-3]):
+        region = [
+            slice(offset * dilation, offset * dilation + count * stride, stride)
+            for offset, count, stride, dilation in zip(tap, total.shape[1:], *node.attributes)
+        ]
+        total += np.matmul(x[:, *region][..., None, :], weight[tap])[..., 0, :]
+    return total
+
+
 def _scan(call: _Call, node: Node, x: Array) -> Array:
     axis, combiner = node.attributes
     return np.moveaxis(folds.scan(np.moveaxis(x, axis, 0), combiner), 0, axis)
@@ -174,6 +185,7 @@ RULES: dict[Primitive, Callable[..., Array]] = {
     primitives.SCATTER: _scatter,
     primitives.REDUCE: _reduce,
     primitives.DOT: lambda call, node, left, right: np.matmul(left, right).astype(left.dtype),
+    primitives.CONV: _conv,
     primitives.SCAN: _scan,
     primitives.ARGSORT: lambda call, node, keys: keys.argsort(kind="stable").astype(np.int64),
 }
