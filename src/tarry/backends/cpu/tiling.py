@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tarry.backends.cpu.abstraction import Abstraction
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.vectorise import Layout, layout_of
 from tarry.core import sizes
@@ -84,6 +85,13 @@ class Product(NamedTuple):
         (fold,) = kernel.find(Fold)
         left, right = fold.operands[0].operands
         return (fold, left, right) if self.axes[0] in left.variables else (fold, right, left)
+
+    def abstracted(self, abstract: Abstraction) -> Product:
+        return self._replace(
+            axes=abstract.loops(self.axes),
+            left_stride=None if self.left_stride is None else abstract.new(self.left_stride),
+            block_depth=abstract.new(self.block_depth),
+        )
 
 
 def find_product(kernel: Kernel, target: Target) -> Product | None:
