@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tarry as ty
-from tarry.cli.terminal import note, progress, write
+from tarry.cli import saving
+from tarry.cli.terminal import add_quantize, note, progress, write
 from tarry.models import sentences
 from tarry.models.bert import Bert
 from tarry.models.checkpoint import weight_files
@@ -45,12 +46,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help="also embed each line of this UTF-8 file that is not blank; - is standard input",
     )
-    parser.add_argument(
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
         "--json", action="store_true", help='print a JSON list of {"text", "embedding"} objects'
     )
+    form.add_argument(
+        "-o",
+        "--output",
+        metavar="PATH",
+        type=Path,
+        help="write a .npy file with one row for each text, instead of printing",
+    )
+    add_quantize(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    output: Path | None = options.output
+    if output:
+        if output.suffix.lower() != ".npy":
+            raise ty.ArgumentError(f"the output must end in .npy: {output}")
+        saving.check_writable(output)
     texts = [Text(text, f"text {number}") for number, text in enumerate(options.texts, 1)]
     for text in texts:
         if not text.content.strip():
@@ -73,7 +88,7 @@ def run(options: argparse.Namespace) -> None:
             advance(len(encoded), len(texts))
     paths = weight_files(files)
     with progress("Loading weights") as advance:
-        load_weights(model, files.name, paths, advance)
+        load_weights(model, files.name, paths, advance, options.quantize)
 
     if not recipe.is_declared:
         note(f"tarry: {files.name} has no modules.json, so each embedding is the tokens' mean")
@@ -85,7 +100,10 @@ def run(options: argparse.Namespace) -> None:
         vectors = sentences.embed(model, recipe, [ids for ids, _ in encoded], advance)
     if not np.isfinite(vectors).all():
         raise ty.ModelError("the embeddings hold NaN or infinity: check the model's weights")
-    if options.json:
+    if output:
+        with saving.replacing(output) as file:
+            np.save(file, vectors, allow_pickle=False)
+    elif options.json:
         _print_json(texts, vectors)
     else:
         for vector in vectors:

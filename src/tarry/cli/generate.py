@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 import tarry as ty
-from tarry.cli.terminal import count, note, progress, write
+from tarry.cli.terminal import add_quantize, count, note, progress, write
 from tarry.models.chat import ChatTemplate
 from tarry.models.checkpoint import weight_files
 from tarry.models.decoder import Decoder
@@ -32,14 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--temperature",
         type=float,
-        default=0.0,
         metavar="T",
-        help="draw tokens at this temperature (default: 0, always the likeliest)",
+        help="draw tokens at this temperature; 0 always takes the likeliest "
+        "(default: 0, or 1 with --top-k or --top-p)",
+    )
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="draw from the fewest tokens that hold this share of the probability",
     )
     parser.add_argument("--seed", type=int, metavar="N", help="make the draws repeatable")
     parser.add_argument(
         "--raw", action="store_true", help="continue the prompt as it is, without a chat template"
     )
+    add_quantize(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -67,10 +75,17 @@ def run(options: argparse.Namespace) -> None:
         )
     max_tokens = options.max_tokens or min(DEFAULT_MAX_TOKENS, room)
     # This checks the request now but computes only when read, so a bad one costs no download.
-    tokens = model.generate(prompt, max_tokens, temperature=options.temperature, seed=options.seed)
+    tokens = model.generate(
+        prompt,
+        max_tokens,
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        seed=options.seed,
+    )
     paths = weight_files(files)
     with progress("Loading weights") as advance:
-        load_weights(model, files.name, paths, advance)
+        load_weights(model, files.name, paths, advance, options.quantize)
 
     started = time.perf_counter()
     with progress(f"Reading the prompt ({count(len(prompt), 'token')})"):

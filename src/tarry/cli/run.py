@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import tarry as ty
+from tarry.cli import saving
 from tarry.cli.terminal import note, write
 from tarry.core import tree
 from tarry.core.sizes import Symbol
@@ -43,6 +44,8 @@ def run(options: argparse.Namespace) -> None:
     output: Path | None = options.output
     if output and output.suffix.lower() not in (".npy", ".npz", ".safetensors"):
         raise ty.ArgumentError(f"the output must end in .npy, .npz or .safetensors: {output}")
+    if output:
+        saving.check_writable(output)
     executable = ty.Executable.load(options.file)
     if not (options.inputs or output or options.run):
         write(_summary(executable))
@@ -133,7 +136,7 @@ def _store(path: Path, results: dict[str, Any]) -> None:
     if suffix == ".npy" and len(results) != 1:
         raise ty.ArgumentError(f"a .npy file holds one result, not {len(results)}: use .npz")
     arrays = {name: _plain(value) for name, value in results.items()}
-    with path.open("wb") as file:
+    with saving.replacing(path) as file:
         if suffix == ".npy":
             np.save(file, arrays.popitem()[1], allow_pickle=False)
         else:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 import tarry as ty
 from tarry.models.config import Config
@@ -14,7 +18,7 @@ from tarry.models.files import ModelFiles
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
+FLOAT_FORMATS = {"F16": ty.float16, "BF16": ty.bfloat16, "F32": ty.float32, "F64": ty.float64}
 
 # Told how much of the work is done, and how much there is.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -34,57 +38,92 @@ def weight_files(files: ModelFiles) -> list[Path]:
             "pickle such as pytorch_model.bin can run any code"
         )
     shards = Config.read(index).section("weight_map")
-    names = {shards.text(key) for key in shards}
-    return [files.require(name) for name in sorted(names)]
+    names = sorted({shards.text(key) for key in shards})
+    if not names:
+        raise ty.FileError(f"{index} lists no shards in its weight_map")
+    # Every name is checked before the first download starts.
+    paths = [files.find(name) for name in names]
+    return [
+        path or files.require(name, f", a shard that {INDEX} lists")
+        for name, path in zip(names, paths)
+    ]
+
+
+class Entry(NamedTuple):
+    """Where one tensor is."""
+
+    path: Path
+    start: int
+    shape: tuple[int, ...]
+    dtype: ty.DType
+
+    def mapped(self) -> NDArray[Any]:
+        """The elements in the file. Its pages count as ours only while this array lives."""
+        if not math.prod(self.shape):
+            return np.empty(self.shape, self.dtype.numpy)
+        with _reading(self.path):
+            return np.asarray(np.memmap(self.path, self.dtype.numpy, "r", self.start, self.shape))
+
+
+def is_saved_by_tarry(path: Path) -> bool:
+    return "tarry.kind" in (_header(path)[1].get("__metadata__") or {})
 
 
 def read_weights(
     paths: list[Path],
     rename: Callable[[str], str | None],
+    convert: Callable[[str, NDArray[Any]], ty.Tensor],
     progress: Progress | None = None,
 ) -> dict[str, ty.Tensor]:
-    """float32 tensors under their new names. One that `rename` gives no name is never read."""
+    """Tensors under their new names, each made by `convert`. One given no name is never read."""
+    entries = _entries(paths, rename)
+    sizes = {name: math.prod(entry.shape) for name, entry in entries.items()}
+    weights = {}
+    done, total = 0, sum(sizes.values())
+    # A tensor is briefly in memory twice, so the largest go first, while there is room.
+    for name in sorted(entries, key=lambda name: -sizes[name]):
+        weights[name] = convert(name, entries[name].mapped())
+        done += sizes[name]
+        if progress:
+            progress(done, total)
+    return weights
+
+
+def as_weight(array: NDArray[Any]) -> ty.Tensor:
+    """A float32 copy. Decoding is bound by memory, so 16 bits stay 16, and widen in registers."""
+    if array.itemsize > 2:
+        return ty.asarray(array, dtype=ty.float32)
+    stored = ty.asarray(array)
+    return stored.astype(ty.float32).stored_as(stored.dtype)
+
+
+def _entries(paths: list[Path], rename: Callable[[str], str | None]) -> dict[str, Entry]:
+    """Every shard is checked before any tensor is read."""
+    entries: dict[str, Entry] = {}
+    for path in paths:
+        start, header = _header(path)
+        for key, fields in header.items():
+            if key == "__metadata__" or (name := rename(key)) is None:
+                continue
+            if name in entries:
+                raise ty.FileError(f"{path} holds a second tensor for {name!r}")
+            if fields["dtype"] not in FLOAT_FORMATS:
+                raise ty.ModelError(
+                    f"Tarry does not implement {fields['dtype']} weights "
+                    f"(it has {', '.join(FLOAT_FORMATS)}), such as {key!r} in {path}"
+                )
+            shape, dtype = tuple(fields["shape"]), FLOAT_FORMATS[fields["dtype"]]
+            entries[name] = Entry(path, start + fields["data_offsets"][0], shape, dtype)
+    return entries
+
+
+def _header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and the table of it. safetensors checks it, but keeps the offsets."""
     from safetensors import safe_open
 
-    with ExitStack() as stack:
-        places: dict[str, tuple[int, Path, Any, str]] = {}
-        for path in paths:
-            with _reading(path):
-                # A mapped file would stay resident beside the copies, doubling the peak.
-                file = stack.enter_context(safe_open(path, "numpy", backend="pread"))
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                if (name := rename(key)) is None:
-                    continue
-                if name in places:
-                    raise ty.FileError(f"{path} holds a second tensor for {name!r}")
-                header = file.get_slice(key)
-                if header.get_dtype() not in FLOAT_FORMATS:
-                    raise ty.ModelError(
-                        f"Tarry does not implement {header.get_dtype()} weights "
-                        f"(it has {', '.join(FLOAT_FORMATS)}), such as {key!r} in {path}"
-                    )
-                if header.get_dtype() == "BF16":
-                    # Importing it teaches NumPy bfloat16, and can take longer than a whole load.
-                    import ml_dtypes  # noqa: F401
-                places[name] = (math.prod(header.get_shape()), path, file, key)
-
-        weights = {}
-        done, total = 0, sum(size for size, *_ in places.values())
-        # A tensor is briefly in memory twice, so the largest go first, while there is room.
-        for name, (size, path, file, key) in sorted(places.items(), key=lambda item: -item[1][0]):
-            with _reading(path):
-                weights[name] = _as_weight(ty.asarray(file.get_tensor(key)))
-            done += size
-            if progress:
-                progress(done, total)
-        return weights
-
-
-def _as_weight(stored: ty.Tensor) -> ty.Tensor:
-    """Decoding is bound by memory, so 16-bit weights stay 16 bits and widen in registers."""
-    if stored.dtype in (ty.float16, ty.bfloat16):
-        return stored.astype(ty.float32).stored_as(stored.dtype)
-    return stored if stored.dtype == ty.float32 else stored.astype(ty.float32).eval()
+    with _reading(path), safe_open(path, "numpy", backend="pread"), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return 8 + length, json.loads(file.read(length))
 
 
 @contextmanager
@@ -93,7 +132,7 @@ def _reading(path: Path) -> Iterator[None]:
 
     try:
         yield
-    except SafetensorError as error:
+    except (SafetensorError, ValueError) as error:
         with path.open("rb") as file:
             is_pointer = file.read(64).startswith(b"version https://git-lfs")
         if is_pointer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 import tarry as ty
 from tarry.models.inputs import Tokens
 from tarry.models.parts import Pretrained
+from tarry.models.sampling import Sampler, is_count
 
 # Tokens of a prompt read at once: enough rows to keep a matmul busy, while activations stay small
 # and little work is spent on scores that the causal mask hides.
@@ -44,9 +44,17 @@ class Decoder(Pretrained):
     eos_token_ids: tuple[int, ...] = ()
 
     def hidden_states(
-        self, ids: ty.Tensor, position: int, caches: Sequence[LayerCache | None]
+        self,
+        ids: ty.Tensor,
+        position: int,
+        caches: Sequence[LayerCache | None],
+        last_only: bool = False,
     ) -> ty.Tensor:
-        """The last layer's output for ids of shape `(batch, length)` that start at `position`."""
+        """The last layer's output for ids of shape `(batch, length)` that start at `position`.
+
+        With `last_only` it is that of the last token alone, and of the others the last layer
+        computes only keys and values.
+        """
         raise NotImplementedError
 
     def logits(self, hidden: ty.Tensor) -> ty.Tensor:
@@ -58,17 +66,26 @@ class Decoder(Pretrained):
         return tokens.as_given(_all_logits(self, tokens.ids))
 
     def generate(
-        self, ids: Any, max_tokens: int = 32, *, temperature: float = 0.0, seed: int | None = None
+        self,
+        ids: Any,
+        max_tokens: int = 32,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
     ) -> Iterator[int]:
         """Up to `max_tokens` ids that continue one prompt, each as soon as it is known.
 
-        It ends after yielding one of `eos_token_ids`. At temperature 0 each token is the likeliest;
-        above, it is drawn, and `seed` makes the draws repeatable. Arguments are checked at once.
+        It ends after yielding one of `eos_token_ids`. At temperature 0 each token is the likeliest.
+        Above, it is drawn: from the `top_k` likeliest, and of those from the fewest that hold
+        `top_p` of the probability. `seed` makes the draws repeatable. The temperature defaults to
+        1 if `top_k` or `top_p` is given, and otherwise to 0. Arguments are checked at once.
         """
         prompt = Tokens.of(ids, self).ids.numpy()
         if len(prompt) != 1:
             raise ty.ShapeError(f"generate continues one prompt, not a batch of {len(prompt)}")
-        if not _is_count(max_tokens):
+        if not is_count(max_tokens):
             raise ty.ArgumentError(f"max_tokens must be an integer, at least 0, not {max_tokens!r}")
         if prompt.size + max_tokens > self.context_length:
             raise ty.ArgumentError(
@@ -76,16 +93,11 @@ class Decoder(Pretrained):
                 f"model's context of {self.context_length}: there is room for "
                 f"{self.context_length - prompt.size} new ones"
             )
-        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
-            raise ty.ArgumentError(f"temperature must be a number, at least 0, not {temperature!r}")
-        if seed is not None and not _is_count(seed):
-            raise ty.ArgumentError(f"seed must be an integer, at least 0, not {seed!r}")
-        return self._continue(prompt, int(max_tokens), temperature, seed)
+        return self._continue(prompt, int(max_tokens), Sampler.of(temperature, top_k, top_p, seed))
 
     def _continue(
-        self, unread: NDArray[np.int64], max_tokens: int, temperature: float, seed: int | None
+        self, unread: NDArray[np.int64], max_tokens: int, sampler: Sampler | None
     ) -> Iterator[int]:
-        draws = np.random.default_rng(seed) if temperature else None
         cache = self._empty_cache(unread.size + max_tokens)
         device, position = self.token_table.device, 0
         for _ in range(max_tokens):
@@ -98,8 +110,8 @@ class Decoder(Pretrained):
             # argmax picks a NaN if there is one, so this one element speaks for all.
             if not math.isfinite(scores[token]):
                 raise ty.ModelError(f"the model's logits hold {scores[token]}: check its weights")
-            if draws is not None:
-                token = _sample(scores, temperature, draws)
+            if sampler is not None:
+                token = sampler.draw(scores)
             yield token
             if token in self.eos_token_ids:
                 return
@@ -121,7 +133,7 @@ def _read(
 ) -> tuple[ty.Tensor, ty.Tensor]:
     """Add `ids` to the cache. Returns the likeliest next token, and the logits it came from."""
     caches = [LayerCache(*cache[layer]) for layer in range(model.layer_count)]
-    logits = model.logits(model.hidden_states(ids, position, caches)[:, -1])[0]
+    logits = model.logits(model.hidden_states(ids, position, caches, last_only=True)[:, 0])[0]
     return ty.argmax(logits), logits
 
 
@@ -129,13 +141,3 @@ def _read(
 # lengths of prompts are seen to vary.
 _read_prompt = ty.compile(_read)
 _read_token = ty.compile(_read)
-
-
-def _sample(logits: NDArray[Any], temperature: float, draws: np.random.Generator) -> int:
-    with np.errstate(over="ignore"):  # A tiny temperature sends all but the peak to -inf, rightly.
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
-    return int(draws.choice(len(weights), p=weights / weights.sum()))
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0

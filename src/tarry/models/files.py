@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "preprocessor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -47,10 +49,10 @@ class ModelFiles:
         """The file, if the model has one, even when that takes a download."""
         return self.find(filename)
 
-    def require(self, filename: str) -> Path:
+    def require(self, filename: str, role: str = "") -> Path:
         path = self.fetch(filename)
         if path is None:
-            raise ty.FileError(f"{self.name} has no {filename}")
+            raise ty.FileError(f"{self.name} has no {filename}{role}")
         return path
 
 
@@ -58,24 +60,24 @@ class HubFiles(ModelFiles):
     """One commit of a model on the Hub. What is in the Hub's cache is used without the network."""
 
     def __init__(self, name: str) -> None:
-        # Deferred: it takes longer to import than the rest of Tarry, and folders do not need it.
-        with models_extra():
-            from huggingface_hub import snapshot_download
-            from huggingface_hub.errors import LocalEntryNotFoundError
+        cached = _cached_snapshot(name)
+        self._has_asked = cached is None
+        super().__init__(name, cached or _snapshot(name))
 
-        with _hub_errors(name):
-            try:
-                folder = snapshot_download(name, allow_patterns=SMALL_FILES, local_files_only=True)
-            except LocalEntryNotFoundError:
-                folder = _download_small_files(name, commit=None)
-        super().__init__(name, Path(folder))
+    def find(self, filename: str) -> Path | None:
+        path = super().find(filename)
+        if path is None and filename in SMALL_FILES and not self._has_asked:
+            # Only the client can tell a file that the model lacks from one not yet downloaded.
+            self._has_asked, self.folder = True, _snapshot(self.name, self.folder.name)
+            return super().find(filename)
+        return path
 
     def fetch(self, filename: str) -> Path | None:
+        if path := self.find(filename):
+            return path
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-        if path := self.find(filename):
-            return path
         commit = self.folder.name
         with _hub_errors(self.name):
             if filename in SMALL_FILES:
@@ -89,6 +91,39 @@ class HubFiles(ModelFiles):
                 raise  # The Hub did not answer, which is not the same as having no such file.
             except EntryNotFoundError:
                 return None
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    """The model's folder in the Hub's cache, found by the cache's documented layout.
+
+    Importing the client takes longer than loading a small model and running it.
+    """
+    with models_extra():
+        from huggingface_hub import constants
+
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) or "--" in name:
+        return None
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").expanduser()
+    try:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text()
+    except (OSError, UnicodeDecodeError):
+        return None
+    return folder if os.path.isfile(folder / "config.json") else None
+
+
+def _snapshot(name: str, commit: str | None = None) -> Path:
+    """The model's folder, with all its small files."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    with _hub_errors(name):
+        try:
+            folder = snapshot_download(
+                name, revision=commit, allow_patterns=SMALL_FILES, local_files_only=True
+            )
+        except LocalEntryNotFoundError:
+            folder = _download_small_files(name, commit)
+    return Path(folder)
 
 
 def _download_small_files(name: str, commit: str | None) -> str:

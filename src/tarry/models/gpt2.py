@@ -8,7 +8,8 @@ import tarry as ty
 from tarry import nn
 from tarry.models.config import MAX_LAYERS, Config
 from tarry.models.decoder import Decoder, LayerCache
-from tarry.models.parts import activation, merge_heads, split_heads
+from tarry.models.parts import activation, merge_heads, rows_needed, split_heads
+from tarry.nn.quantized import QuantizedLayer
 
 
 class GPT2(Decoder):
@@ -26,9 +27,13 @@ class GPT2(Decoder):
             self.lm_head.weight = self.transformer.wte.weight
 
     def hidden_states(
-        self, ids: ty.Tensor, position: int, caches: Sequence[LayerCache | None]
+        self,
+        ids: ty.Tensor,
+        position: int,
+        caches: Sequence[LayerCache | None],
+        last_only: bool = False,
     ) -> ty.Tensor:
-        return self.transformer(ids, position, caches)
+        return self.transformer(ids, position, caches, last_only)
 
     def logits(self, hidden: ty.Tensor) -> ty.Tensor:
         return self.lm_head(hidden)
@@ -51,11 +56,15 @@ class Transformer(nn.Module):
         self.ln_f = _norm(config)
 
     def forward(
-        self, ids: ty.Tensor, position: int, caches: Sequence[LayerCache | None]
+        self,
+        ids: ty.Tensor,
+        position: int,
+        caches: Sequence[LayerCache | None],
+        last_only: bool = False,
     ) -> ty.Tensor:
         hidden = self.wte(ids) + self.wpe.weight[position : position + ids.shape[1]]
         for layer, cache in zip(self.h, caches):
-            hidden = layer(hidden, position, cache)
+            hidden = layer(hidden, position, cache, last_only and layer is self.h[-1])
         return self.ln_f(hidden)
 
 
@@ -66,8 +75,11 @@ class Layer(nn.Module):
         self.ln_2 = _norm(config)
         self.mlp = MLP(config)
 
-    def forward(self, hidden: ty.Tensor, position: int, cache: LayerCache | None) -> ty.Tensor:
-        hidden = hidden + self.attn(self.ln_1(hidden), position, cache)
+    def forward(
+        self, hidden: ty.Tensor, position: int, cache: LayerCache | None, last_only: bool = False
+    ) -> ty.Tensor:
+        attended = self.attn(self.ln_1(hidden), position, cache, last_only)
+        hidden = rows_needed(hidden, last_only) + attended
         return hidden + self.mlp(self.ln_2(hidden))
 
 
@@ -81,8 +93,11 @@ class Attention(nn.Module):
         self.c_attn = Projection(width, 3 * width)
         self.c_proj = Projection(width, width)
 
-    def forward(self, hidden: ty.Tensor, position: int, cache: LayerCache | None) -> ty.Tensor:
+    def forward(
+        self, hidden: ty.Tensor, position: int, cache: LayerCache | None, last_only: bool = False
+    ) -> ty.Tensor:
         query, key, value = ty.split(split_heads(self.c_attn(hidden), self.head_size), 3, axis=1)
+        query = rows_needed(query, last_only)
         if cache is not None:
             key, value = cache.extend(position, key, value)
         attended = nn.scaled_dot_product_attention(query, key, value, causal=True, scale=self.scale)
@@ -110,6 +125,10 @@ class Projection(nn.Module):
 
     def forward(self, x: ty.Tensor) -> ty.Tensor:
         return x @ self.weight + self.bias
+
+
+class QuantizedProjection(QuantizedLayer, Projection):
+    is_transposed = True
 
 
 def _norm(config: Config) -> nn.LayerNorm:

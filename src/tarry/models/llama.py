@@ -13,7 +13,7 @@ import tarry as ty
 from tarry import nn
 from tarry.models.config import MAX_LAYERS, Config
 from tarry.models.decoder import Decoder, LayerCache
-from tarry.models.parts import activation, merge_heads, split_heads
+from tarry.models.parts import activation, merge_heads, rows_needed, split_heads
 
 Rotation = Callable[[ty.Tensor], ty.Tensor]
 
@@ -40,9 +40,13 @@ class Llama(Decoder):
             self.lm_head.weight = self.model.embed_tokens.weight
 
     def hidden_states(
-        self, ids: ty.Tensor, position: int, caches: Sequence[LayerCache | None]
+        self,
+        ids: ty.Tensor,
+        position: int,
+        caches: Sequence[LayerCache | None],
+        last_only: bool = False,
     ) -> ty.Tensor:
-        return self.model(ids, position, caches)
+        return self.model(ids, position, caches, last_only)
 
     def logits(self, hidden: ty.Tensor) -> ty.Tensor:
         return self.lm_head(hidden)
@@ -68,12 +72,16 @@ class Transformer(nn.Module):
         self.rotary_emb = nn.RotaryEmbedding(head_size, frequencies=_frequencies(config, head_size))
 
     def forward(
-        self, ids: ty.Tensor, position: int, caches: Sequence[LayerCache | None]
+        self,
+        ids: ty.Tensor,
+        position: int,
+        caches: Sequence[LayerCache | None],
+        last_only: bool = False,
     ) -> ty.Tensor:
         rotate = self.rotary_emb.at(position, ids.shape[1])
         hidden = self.embed_tokens(ids)
         for layer, cache in zip(self.layers, caches):
-            hidden = layer(hidden, rotate, position, cache)
+            hidden = layer(hidden, rotate, position, cache, last_only and layer is self.layers[-1])
         return self.norm(hidden)
 
 
@@ -85,9 +93,15 @@ class Layer(nn.Module):
         self.post_attention_layernorm = _norm(config)
 
     def forward(
-        self, hidden: ty.Tensor, rotate: Rotation, position: int, cache: LayerCache | None
+        self,
+        hidden: ty.Tensor,
+        rotate: Rotation,
+        position: int,
+        cache: LayerCache | None,
+        last_only: bool = False,
     ) -> ty.Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotate, position, cache)
+        attended = self.self_attn(self.input_layernorm(hidden), rotate, position, cache, last_only)
+        hidden = rows_needed(hidden, last_only) + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
@@ -102,9 +116,14 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(heads * head_size, width, bias)
 
     def forward(
-        self, hidden: ty.Tensor, rotate: Rotation, position: int, cache: LayerCache | None
+        self,
+        hidden: ty.Tensor,
+        rotate: Rotation,
+        position: int,
+        cache: LayerCache | None,
+        last_only: bool = False,
     ) -> ty.Tensor:
-        query = rotate(split_heads(self.q_proj(hidden), self.head_size))
+        query = rows_needed(rotate(split_heads(self.q_proj(hidden), self.head_size)), last_only)
         key = rotate(split_heads(self.k_proj(hidden), self.head_size))
         value = split_heads(self.v_proj(hidden), self.head_size)
         if cache is not None:

@@ -6,16 +6,24 @@ import os
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 import tarry as ty
 from tarry.models.bert import Bert
-from tarry.models.checkpoint import Progress, read_weights, weight_files
+from tarry.models.checkpoint import (
+    Progress,
+    as_weight,
+    is_saved_by_tarry,
+    read_weights,
+    weight_files,
+)
 from tarry.models.config import Config
 from tarry.models.decoder import Decoder
 from tarry.models.files import ModelFiles, locate
 from tarry.models.gpt2 import GPT2
 from tarry.models.llama import Llama
 from tarry.models.parts import Pretrained
-from tarry.nn import initial
+from tarry.nn import initial, quantized
 
 ARCHITECTURES: dict[str, type[Pretrained]] = {"llama": Llama, "gpt2": GPT2, "bert": Bert}
 
@@ -27,6 +35,7 @@ def load(
 
     A decoder gives logits from `model(input_ids)` and token ids from `model.generate(ids)`. An
     encoder gives its last hidden state from `model(input_ids, attention_mask)`.
+    `quantize` is "int8", "int4" or "float8", as for `nn.quantize`.
 
     >>> from tarry import models
     >>> model = models.load("openai-community/gpt2")  # doctest: +SKIP
@@ -34,11 +43,11 @@ def load(
     [314, 1101, 7926]
     """
     if quantize is not None:
-        raise ty.ModelError(f"Tarry does not implement quantize={quantize!r} (it has only None)")
+        quantized.format_dtype(quantize)
     with ty.options(**({} if device is None else {"device": device})):
         files = locate(hub_name_or_folder)
         model = build(files)
-        load_weights(model, files.name, weight_files(files))
+        load_weights(model, files.name, weight_files(files), quantize=quantize)
     return model
 
 
@@ -59,9 +68,63 @@ def build(files: ModelFiles) -> Pretrained:
 
 
 def load_weights(
-    model: Pretrained, name: str, paths: list[Path], progress: Progress | None = None
+    model: Pretrained,
+    name: str,
+    paths: list[Path],
+    progress: Progress | None = None,
+    quantize: str | None = None,
 ) -> None:
-    weights = read_weights(paths, model.parameter_name, progress)
+    if len(paths) == 1 and is_saved_by_tarry(paths[0]):
+        _load_saved(model, name, paths[0], quantize)
+        return
+    matrices = quantized.matrices(model, quantize) if quantize else []
+    by_name = {name: matrix for matrix in matrices for name in matrix.names}
+    encoded = {}
+
+    def convert(name: str, array: NDArray[Any]) -> ty.Tensor:
+        matrix = by_name.get(name)
+        if matrix is None or array.shape != matrix.layers[0].weight.shape:
+            return as_weight(array)
+        # The floats are never copied. What is checked against the model stays a lazy tensor.
+        encoded[matrix.names[0]] = codes, scales = matrix.encode(array)
+        rows = quantized.decode(codes, scales, ty.float32)
+        return rows.T if matrix.is_transposed else rows
+
+    with ty.options(eager=False):
+        _assign(model, name, read_weights(paths, model.parameter_name, convert, progress))
+    for matrix in matrices:
+        matrix.install(*encoded[matrix.names[0]])
+
+
+def _load_saved(model: Pretrained, name: str, path: Path, quantize: str | None) -> None:
+    """Load what `ty.save` made of a model's `state_dict()`, which may be quantised already."""
+    saved = ty.load(path)
+    if not isinstance(saved, dict) or not all(
+        isinstance(key, str) and isinstance(x, ty.Tensor) for key, x in saved.items()
+    ):
+        raise ty.FileError(f"{path} should hold a model's state_dict(), and nothing around it")
+    dtypes = {x.dtype for key, x in saved.items() if key.endswith(".codes")}
+    if not dtypes:
+        renamed = ((model.parameter_name(key), x) for key, x in saved.items())
+        _assign(model, name, {key: _widened(x) for key, x in renamed if key is not None})
+        if quantize:
+            quantized.quantize(model, quantize)
+        return
+    # Tables are int8 in every format, so any other dtype tells which this is.
+    found = next((key for key in ("int4", "float8") if quantized.FORMATS[key] in dtypes), "int8")
+    if quantize not in (None, found):
+        raise ty.ModelError(f"{name} is quantised to {found}: for {quantize}, load the original")
+    for matrix in quantized.matrices(model, found):
+        matrix.install(*matrix.blank())
+    _assign(model, name, saved)
+
+
+def _widened(x: ty.Tensor) -> ty.Tensor:
+    is_float32 = x.dtype == ty.float32 or not ty.isdtype(x.dtype, "real floating")
+    return x if is_float32 else as_weight(x.numpy())
+
+
+def _assign(model: Pretrained, name: str, weights: dict[str, ty.Tensor]) -> None:
     try:
         model.load_state_dict(weights, assign=True)
     except ty.ModelError as error:

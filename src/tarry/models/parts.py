@@ -49,6 +49,11 @@ def activation(config: Config, key: str, default: str) -> Callable[[ty.Tensor], 
     return functions[config.choice(key, functions, default)]
 
 
+def rows_needed(x: ty.Tensor, last_only: bool) -> ty.Tensor:
+    """`x`, of shape `(..., length, width)`, or only its last position."""
+    return x[..., -1:, :] if last_only else x
+
+
 def split_heads(x: ty.Tensor, head_size: int) -> ty.Tensor:
     """From `(batch, length, heads * head_size)` to `(batch, heads, length, head_size)`."""
     batch, length, width = x.shape

@@ -138,7 +138,8 @@ def embed(
     model: Bert, recipe: Recipe, texts: Sequence[Sequence[int]], progress: Progress | None = None
 ) -> NDArray[Any]:
     """One row for each tokenized text, in their order."""
-    rows: dict[int, NDArray[Any]] = {}
+    width = model.token_table.shape[1] * len(recipe.modes)
+    rows, done = np.empty((len(texts), width), np.float32), 0
     for batch in _batches([len(ids) for ids in texts]):
         ids = np.zeros((len(batch), len(texts[batch[0]])), np.int64)
         mask = np.zeros(ids.shape, bool)
@@ -148,10 +149,11 @@ def embed(
         tokens = Tokens.of(ids, model)
         visible = ty.asarray(mask, device=tokens.ids.device)
         vectors = _embed_batch(model, tokens.ids, visible, recipe.modes, recipe.normalize)
-        rows.update(zip(batch, vectors.numpy()))
+        rows[batch] = vectors.numpy()
+        done += len(batch)
         if progress:
-            progress(len(rows), len(texts))
-    return np.stack([rows[index] for index in range(len(texts))])
+            progress(done, len(texts))
+    return rows
 
 
 def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:

@@ -1,0 +1,206 @@
+"""Layers whose weights are held in 8 or 4 bits, and the rounding that gets them there."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import tarry as ty
+from tarry.nn import checks
+from tarry.nn.layers import Embedding, Linear
+from tarry.nn.module import Module
+
+FORMATS = {"int8": ty.int8, "int4": ty.int4, "float8": ty.float8}
+
+# Sixteen levels cannot span a whole row, so int4 has a scale for this many neighbours: half a bit
+# more for each weight. A row that no block of at least `SMALLEST_BLOCK` divides is one block.
+BLOCK = 32
+SMALLEST_BLOCK = 8
+# The levels at which a block's peak is tried: this many, from the first on, a step apart.
+TRIALS, FIRST_LEVEL, LEVEL_STEP = 10, -7.0, -0.2
+
+AnyModule = TypeVar("AnyModule", bound=Module)
+
+
+def quantize(module: AnyModule, format: str) -> AnyModule:
+    """Round the weight of each `Linear` and `Embedding` to "int8", "int4" or "float8", in place.
+
+    Such a layer then has the frozen parameters `codes` and `scales`. Its `weight` can still be
+    read, and a product with it runs on the codes. Embeddings, and layers tied to them, are int8 in
+    every format. Subclasses of the two layers are left as they are. Returns `module`.
+
+    >>> from tarry import nn
+    >>> layer = nn.quantize(nn.Linear(64, 8, bias=False), "int4")
+    >>> [(name, x.dtype, x.shape) for name, x in layer.named_parameters()]
+    [('codes', int4, (8, 64)), ('scales', float32, (8, 2))]
+    >>> layer(ty.ones((3, 64))).shape
+    (3, 8)
+    """
+    if not isinstance(module, Module):
+        raise ty.DTypeError(
+            f"nn.quantize takes a Module, not {type(module).__name__}: "
+            "for a tensor, see ty.quantize"
+        )
+    found = matrices(module, format)
+    if not found:
+        raise ty.ArgumentError(
+            f"this {type(module).__name__} has no Linear or Embedding that is not yet quantised"
+        )
+    for matrix in found:
+        matrix.install(*matrix.encode(matrix.layers[0].weight))
+    return module
+
+
+class QuantizedLayer(Module):
+    """What a layer becomes. A subclass lists this first, and then the class that it stands for."""
+
+    counterparts: ClassVar[dict[type, type[QuantizedLayer]]] = {}
+    is_transposed: ClassVar[bool] = False
+    """Whether `weight` has its inputs first. `codes` always has a row for each output."""
+
+    codes: ty.Tensor
+    scales: ty.Tensor
+    _dtype: ty.DType
+
+    def __init_subclass__(cls) -> None:
+        QuantizedLayer.counterparts[cls.__bases__[-1]] = cls
+
+    @property
+    def weight(self) -> ty.Tensor:
+        """What the codes stand for, as a new lazy tensor."""
+        rows = decode(self.codes, self.scales, self._dtype)
+        return rows.T if self.is_transposed else rows
+
+    @weight.setter
+    def weight(self, value: ty.Tensor) -> None:
+        raise ty.ArgumentError("a quantised layer's weight cannot be set: set it before quantising")
+
+
+class QuantizedLinear(QuantizedLayer, Linear):
+    def forward(self, x: ty.Tensor) -> ty.Tensor:
+        x = ty.asarray(x)
+        checks.trailing_shape(self, x, self.codes.shape[1:])
+        product = x @ self.weight.T
+        return product if self.bias is None else product + self.bias
+
+
+class QuantizedEmbedding(QuantizedLayer, Embedding):
+    """A lookup fuses with the decoding, so only the rows that it takes are decoded."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One weight that is to be quantised, with all the layers that share it."""
+
+    names: list[str]
+    layers: list[Any]
+    format: ty.DType
+
+    @property
+    def is_transposed(self) -> bool:
+        return QuantizedLayer.counterparts[type(self.layers[0])].is_transposed
+
+    def encode(self, weight: Any) -> tuple[ty.Tensor, ty.Tensor]:
+        """The codes and scales of a tensor, or of a NumPy array, which is read where it lies."""
+        rows = weight.T if self.is_transposed else weight
+        if self.format != ty.int4:
+            return _encode_rows(rows, self.format)
+        count, width = rows.shape
+        block = _block(width)
+        return _encode_blocks(rows.reshape((count, width // block, block)))
+
+    def blank(self) -> tuple[ty.Tensor, ty.Tensor]:
+        """Codes and scales of the right shapes, for saved ones to replace."""
+        shape = self.layers[0].weight.shape
+        count, width = shape[::-1] if self.is_transposed else shape
+        scales = (count, width // _block(width)) if self.format == ty.int4 else (count,)
+        return ty.zeros((count, width), dtype=self.format), ty.zeros(scales)
+
+    def install(self, codes: ty.Tensor, scales: ty.Tensor) -> None:
+        # The layers keep their identity, so every reference to one sees the change.
+        for layer in self.layers:
+            dtype = vars(layer).pop("weight").dtype
+            layer.__class__ = QuantizedLayer.counterparts[type(layer)]
+            layer.codes, layer.scales, layer._dtype = codes, scales, dtype
+            layer.freeze()
+
+
+def matrices(module: Module, format: str) -> list[Matrix]:
+    """The weights below `module` that a format applies to."""
+    dtype = format_dtype(format)
+    found = []
+    for slots in module._slots_by_tensor():
+        uses = [
+            slot
+            for slot in slots
+            if slot.key == "weight" and type(slot.owner) in QuantizedLayer.counterparts
+        ]
+        if uses and slots[0].value.size:
+            layers = list({id(slot.owner): slot.owner for slot in uses}.values())
+            # A table is each token's only source, and often the output layer too: errors in it
+            # cost far more than errors elsewhere.
+            is_table = any(isinstance(layer, Embedding) for layer in layers)
+            found.append(
+                Matrix([slot.name for slot in uses], layers, ty.int8 if is_table else dtype)
+            )
+    return found
+
+
+def format_dtype(format: object) -> ty.DType:
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ty.ArgumentError(
+            f'weights can be quantised to "int8", "int4" or "float8", not to {format!r}'
+        )
+    return FORMATS[format]
+
+
+def decode(codes: ty.Tensor, scales: ty.Tensor, dtype: ty.DType) -> ty.Tensor:
+    return ty.dequantize(codes, scales, dtype, axis=scales.ndim - 1)
+
+
+def _block(width: int) -> int:
+    block = math.gcd(width, BLOCK)
+    return block if block >= SMALLEST_BLOCK else width
+
+
+def _usable(scales: ty.Tensor) -> ty.Tensor:
+    """Any scale serves weights that are all zero, except zero."""
+    return ty.where(scales == 0, 1.0, scales)
+
+
+@ty.compile
+def _encode_rows(rows: ty.Tensor, format: ty.DType) -> tuple[ty.Tensor, ty.Tensor]:
+    """One scale for each row, which puts its peak on the highest level."""
+    rows = rows.astype(ty.float32, copy=False)
+    highest = ty.iinfo(format).max if format == ty.int8 else ty.finfo(format).max
+    scales = _usable(ty.max(ty.abs(rows), axis=1) / highest)
+    return ty.quantize(rows, scales, format, axis=0), scales
+
+
+@ty.compile
+def _encode_blocks(blocks: ty.Tensor) -> tuple[ty.Tensor, ty.Tensor]:
+    """int4, with the scale of each block chosen from several by its weighted squared error.
+
+    A scale takes the sign that sends the block's peak to the negative side, which has one level
+    more. Each trial rounds the block, and then fits the scale to those codes by least squares.
+    """
+    blocks = blocks.astype(ty.float32, copy=False)
+    least, greatest = ty.min(blocks, axis=-1), ty.max(blocks, axis=-1)
+    peaks = _usable(ty.where(-least > greatest, least, greatest))
+    units = (blocks / peaks[..., None])[..., None, :]
+    levels = FIRST_LEVEL + LEVEL_STEP * ty.iota((TRIALS, 1), device=blocks.device)
+    codes = ty.clip(ty.round(units * levels), -8, 7)
+    # Large weights matter more to a model than their squared error says.
+    weighted = units * units * codes
+    agreement, energy = ty.sum(weighted * units, axis=-1), ty.sum(weighted * codes, axis=-1)
+    fitted = agreement / _usable(energy)
+    gains = fitted * agreement
+    # The scale is negative, so of equal gains this takes the finest.
+    best = ty.max(
+        ty.where(gains < ty.max(gains, axis=-1, keepdims=True), -math.inf, fitted), axis=-1
+    )
+    scales = _usable(best * peaks).stored_as(ty.bfloat16)
+    count, parts, block = blocks.shape
+    rows = ty.reshape(blocks, (count, parts * block))
+    return ty.quantize(rows, scales, ty.int4, axis=1), scales
