@@ -98,7 +98,7 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         ),
         tuple(map(abstract.size, offsets[:-1])),
         tuple(None if each is None else abstract.new(each) for each in lookaheads),
-        product and _abstracted(product, abstract),
+        product and product.abstracted(abstract),
         tuple(sorted({load.slot for load in kernel.find(Load)} | {s.slot for s in kernel.stores})),
         tuple(argument.slot for argument in kernel.find(Argument)),
         abstract.parameters,
@@ -123,11 +123,3 @@ def _blocks(nest: Nest) -> dict[Variable, Size]:
             blocks[loop] = block
         work = work * sizes.ceil_divide(sizes.minimum(block, loop.extent), layout.lanes)
     return dict(reversed(blocks.items()))
-
-
-def _abstracted(product: Product, abstract: Abstraction) -> Product:
-    return product._replace(
-        axes=abstract.loops(product.axes),
-        left_stride=None if product.left_stride is None else abstract.new(product.left_stride),
-        block_depth=abstract.new(product.block_depth),
-    )
