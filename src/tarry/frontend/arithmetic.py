@@ -17,6 +17,7 @@ from tarry.frontend.tensor import Tensor
 from tarry.ir import build, primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
+from tarry.ir.tape import level_at_zero
 from tarry.ir.term import Term, length, safe_scale
 
 
@@ -156,7 +157,7 @@ def abs(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     [1, 2]
     """
     if x.dtype.is_complex:
-        return exact(Term.__abs__, x, out=out)
+        return exact(lambda z: level_at_zero(z.__abs__()), x, out=out)
     return apply(primitives.ABS, x, out=out)
 
 

@@ -45,4 +45,4 @@ def call_ufunc(
 
 
 def _snapshot(value: Any) -> Any:
-    return value.numpy() if isinstance(value, Tensor) else value
+    return np.asarray(value) if isinstance(value, Tensor) else value

@@ -31,6 +31,7 @@ from tarry.frontend.tensor import Tensor
 from tarry.frontend.views import View, Window
 from tarry.ir import build, combiners, primitives
 from tarry.ir.node import Node
+from tarry.ir.tape import tapes
 
 _WHOLE = slice(None)
 
@@ -173,7 +174,8 @@ def _element(x: Tensor) -> Tensor:
     else:
         node = record.stored(x)
     # It is a value in its own right, so writes to it are not rounded to the storage's dtype.
-    if node.dtype is not x.dtype and node.primitive is primitives.DATA and not node.payload.error:
+    is_known = node.primitive is primitives.DATA and not (node.payload.error or tapes)
+    if node.dtype is not x.dtype and is_known:
         node = importing.from_array(node.payload.array((), node.dtype), x.dtype)
     return record.result(build.convert(node, x.dtype), x.device)
 

@@ -9,6 +9,7 @@ from tarry.frontend.formulas import exact, rounded_once
 from tarry.frontend.mapping import apply
 from tarry.frontend.tensor import Tensor
 from tarry.ir import primitives, term
+from tarry.ir.tape import composite, level_at_zero
 from tarry.ir.term import Term
 
 
@@ -239,7 +240,7 @@ def hypot(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.hypot(ty.asarray([3.0]), 4.0).tolist()
     [5.0]
     """
-    return rounded_once(term.hypot, x1, x2, out=out)
+    return rounded_once(lambda a, b: level_at_zero(term.hypot(a, b)), x1, x2, out=out)
 
 
 @operation(x1=ORDERED, x2=ORDERED, promotes=True)
@@ -253,7 +254,8 @@ def logaddexp(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tens
     def formula(a: Term, b: Term) -> Term:
         # Equal infinities have no difference.
         gap = a.equals(b).choose(a.like(0), -abs(a - b))
-        return a.apply(primitives.MAXIMUM, b) + gap.apply(primitives.EXP).apply(primitives.LOG1P)
+        total = a.apply(primitives.MAXIMUM, b) + gap.apply(primitives.EXP).apply(primitives.LOG1P)
+        return composite("logaddexp", total, a, b)
 
     return rounded_once(formula, x1, x2, out=out)
 
@@ -265,7 +267,11 @@ def copysign(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tenso
     >>> ty.copysign(ty.asarray([1.0, -2.0]), -0.0).tolist()
     [-1.0, -2.0]
     """
-    return exact(Term.with_sign_of, x1, x2, out=out, floating=True)
+
+    def formula(a: Term, b: Term) -> Term:
+        return composite("copysign", a.with_sign_of(b), a)
+
+    return exact(formula, x1, x2, out=out, floating=True)
 
 
 @operation(x1=FLOATS, x2=FLOATS, promotes=True)
@@ -281,6 +287,7 @@ def nextafter(x1: Operand, x2: Operand, /, *, out: Tensor | None = None) -> Tens
         grows = (a < b).equals(a > 0)
         least = (b.bits() & bits.dtype.lowest) | 1
         moved = a.equals(0).choose(least, grows.choose(bits + 1, bits - 1)).from_bits(a.dtype)
-        return (a.is_nan() | b.is_nan()).choose(a + b, a.equals(b).choose(b, moved))
+        moved = (a.is_nan() | b.is_nan()).choose(a + b, a.equals(b).choose(b, moved))
+        return composite("nextafter", moved, a)
 
     return exact(formula, x1, x2, out=out)

@@ -18,6 +18,7 @@ from tarry.frontend.tensor import Tensor
 from tarry.ir import build, combiners, primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
+from tarry.ir.tape import composite, level_at_zero
 
 
 def _divided(total: Term, count: Term) -> Term:
@@ -297,7 +298,7 @@ def std(
     2.0
     """
     rows, dtype = Rows(x, axis), mapping.common_dtype([x], floating=True)
-    deviation = _variance(rows, dtype, correction).apply(primitives.SQRT)
+    deviation = level_at_zero(_variance(rows, dtype, correction).sqrt())
     return rows.result(deviation.astype(dtype.real), keepdims, out)
 
 
@@ -357,4 +358,5 @@ def logsumexp(
     # An infinite peak is not taken off, since that would leave NaN.
     shift = (abs(peak) < math.inf).choose(peak, 0)
     total = rows.fold(primitives.ADD, (values - rows.spread(shift)).apply(primitives.EXP))
-    return rows.result((total.apply(primitives.LOG) + shift).astype(dtype), keepdims, out)
+    total = composite("logsumexp", total.apply(primitives.LOG) + shift, values, axes=rows.axes)
+    return rows.result(total.astype(dtype), keepdims, out)

@@ -24,6 +24,7 @@ from tarry.ir.combiners import Combiner
 from tarry.ir.literal import Literal
 from tarry.ir.node import Node
 from tarry.ir.primitives import CHECK_INDEX, CONSTANT, GATHER, Family
+from tarry.ir.tape import Marked
 from tarry.runtime.evaluate import graph_lock
 
 is_on_stand_ins = ContextVar("is_on_stand_ins", default=False)
@@ -111,6 +112,9 @@ class Formula:
             others = [values[each] for each in node.operands[len(tables) :]]
             copy = values[node] = node.with_operands((*tables, *others))
             copy.shape = shape
+            if type(node) is Marked and (definition := node.definition):
+                inputs = [values.get(x) or _everywhere(x, shape) for x in definition.operands]
+                values[node] = Marked(others[0], definition._replace(operands=tuple(inputs)))
         return [values[node] for node in self.outputs]
 
 

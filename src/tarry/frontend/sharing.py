@@ -263,6 +263,7 @@ def to_capsule(
         raise ExchangeError(f"cannot export to DLPack device {device}: only to the CPU, {HOST}")
     if x.dtype.is_packed:
         raise ExchangeError(f"cannot export {x.dtype}, which is packed: convert it to int8")
+    storage.refuse_if_differentiated(x._storage.node, "export a tensor")
     cell = reading.settled(x, "export a tensor")
     storage.raise_error_of(cell)
     reason = _reason_to_copy(x)

@@ -26,6 +26,7 @@ from tarry.ir import build
 from tarry.ir.graph import in_order
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA, PARAMETER, RESHAPE, SLICE
+from tarry.ir.tape import is_differentiated, successor, tapes
 from tarry.runtime.evaluate import evaluate, graph_lock
 
 # A chain this long is evaluated unasked, so that a loop that never reads stays bounded.
@@ -126,10 +127,22 @@ def overwrite(memory: NDArray[Any], value: Node, device: Device) -> None:
     """Compute `value` in full, and then copy it into shared memory."""
     if not memory.flags.writeable:
         raise ArgumentError("cannot write into memory that is shared read-only: write to a .copy()")
+    refuse_if_differentiated(value, "write a value into shared memory")
     evaluate([value], device)
     if value.payload.error is not None:
         raise value.payload.error.with_traceback(None)
     memory[...] = value.payload.array(memory.shape, value.dtype)
+
+
+def refuse_if_differentiated(value: Node, action: str) -> None:
+    """Raise rather than let a value pass unnoticed to where its gradient cannot follow."""
+    if tapes:
+        with graph_lock():
+            if is_differentiated(value):
+                raise TraceError(
+                    f"cannot {action} while it is being differentiated, since no gradient would "
+                    "come back. If none should, take ty.stop_gradient of it first"
+                )
 
 
 class HostNumber(NamedTuple):
@@ -337,7 +350,8 @@ def _copied(buffer: Buffer) -> Buffer:
 def detach(storage: Storage) -> None:
     """Move an evaluated storage to memory that nothing else holds."""
     node = storage.node
-    storage.node = build.data(_copied(node.payload), node.shape, node.dtype)
+    with graph_lock():
+        storage.node = successor(node, _copied(node.payload))
 
 
 def _end_dependence(storage: Storage) -> None:
@@ -351,7 +365,7 @@ def _end_dependence(storage: Storage) -> None:
         if (loan := reference()) is None:
             continue
         loans[reference] = results + 1
-        if results >= MAX_RESULTS_ON_LOAN:
+        if results >= MAX_RESULTS_ON_LOAN or tapes:  # A tape reads its operands again later.
             copy = _copied(loan)
             loan.address, loan._owner = copy.address, np.asarray(copy)
             del loans[reference]
@@ -359,7 +373,7 @@ def _end_dependence(storage: Storage) -> None:
 
 def element_of(node: Node, index: Shape) -> Node:
     """One element as a 0-d value. That of evaluated data is copied at once, with no kernel."""
-    if node.primitive is DATA and node.payload.error is None and is_static(index):
+    if node.primitive is DATA and node.payload.error is None and is_static(index) and not tapes:
         return build.data(_copy_element(node, index), (), node.dtype)
     ones = (1,) * len(index)
     return build.reshape(build.slice_(node, index, ones, ones), ())
@@ -407,7 +421,7 @@ def _settle(storages: Iterable[Storage]) -> None:
         if not is_pending(storage):
             continue
         # Whoever reads one element is likely to read the next, so all of them are computed.
-        source = _element_source(storage.node)
+        source = None if tapes else _element_source(storage.node)
         if source is not None:
             elements.append((storage.node, *source))
         by_device.setdefault(storage.device, {})[source[0] if source else storage.node] = None

@@ -18,7 +18,7 @@ from tarry.core.errors import ArgumentError, DTypeError
 from tarry.core.sizes import Shape
 from tarry.core.source import Source
 from tarry.frontend import suggestions
-from tarry.frontend.storage import Storage
+from tarry.frontend.storage import Storage, refuse_if_differentiated
 from tarry.frontend.symbolic import exposed
 from tarry.frontend.views import View, inverse
 from tarry.ir import primitives
@@ -372,6 +372,7 @@ class Tensor:
             self._storage.memory is not None or self.storage_dtype is not self.dtype
         ):
             raise ArgumentError("copy=False, but a snapshot of shared or narrowed memory is a copy")
+        refuse_if_differentiated(self._storage.node, "hand a tensor to NumPy")
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:

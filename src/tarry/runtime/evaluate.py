@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tarry.core.device import Device
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
+from tarry.ir.tape import remember, tapes
 from tarry.runtime.program_cache import CACHE_NODES, ProgramCache
 from tarry.runtime.recording import Recording
 
@@ -39,6 +40,8 @@ def evaluate(nodes: Sequence[Node], device: Device) -> None:
     reference to a node that ought to be dead: that costs a stored intermediate or a copy.
     """
     with _lock:
+        if tapes:
+            remember(nodes)
         roots = [node for node in dict.fromkeys(nodes) if node.primitive is not DATA]
         if roots:
             cache.run(Recording(roots), device)

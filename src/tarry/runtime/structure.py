@@ -95,6 +95,9 @@ def work_of(nodes: Sequence[Node], outputs: Sequence[Node]) -> int:
     for node in nodes:
         if node.primitive is primitives.DOT:
             shapes.append(node.shape + node.operands[0].shape[-1:])
+        elif node.primitive is primitives.CONV:
+            weight = node.operands[1].shape
+            shapes.append(node.shape + weight[:-3] + weight[-2:-1])
         elif node.primitive is primitives.REDUCE:
             shapes.append(node.operands[0].shape)
         elif node.primitive in (primitives.UPDATE_SLICE, primitives.SCATTER):

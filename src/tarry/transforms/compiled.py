@@ -18,6 +18,7 @@ from tarry.core.source import here
 from tarry.frontend import importing
 from tarry.frontend.storage import active_recording
 from tarry.frontend.tensor import Tensor
+from tarry.ir.tape import is_differentiating, tapes
 from tarry.runtime import log
 from tarry.runtime.programs import Prepared
 from tarry.transforms import changes, tracing
@@ -77,7 +78,7 @@ class Compiled:
         self._method = method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or not are_tensors(map(type, args)) or active_recording() is not None:
+        if kwargs or tapes or not are_tensors(map(type, args)) or active_recording() is not None:
             return self._call(args, kwargs, None)
         key = (current(), *map(layout, args))
         shortcut = self._shortcuts.get(key)
@@ -107,7 +108,7 @@ class Compiled:
     ) -> Any:
         """With a `key`, the call also leaves a shortcut under it, or None if none suits."""
         options = current()
-        if options.eager or active_recording() is not None:
+        if options.eager or active_recording() is not None or (tapes and is_differentiating()):
             return call_directly(self.__wrapped__, args, kwargs, receiver)
         call = Call(args, kwargs, options, receiver)
         entry = self._entries.get(call.key)

@@ -21,6 +21,7 @@ from tarry.frontend.arguments import DeviceLike
 from tarry.frontend.storage import Storage, active_recording, resolve, settle, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
+from tarry.ir.tape import is_differentiating
 from tarry.ir.verify import MalformedGraphError
 from tarry.runtime import log
 from tarry.runtime.programs import Prepared
@@ -191,7 +192,8 @@ class Executable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         settings, declaration = current(), self._declaration
-        if self._source and (settings.eager or active_recording() is not None):
+        is_inlined = settings.eager or active_recording() is not None or is_differentiating()
+        if self._source and is_inlined:
             return call_directly(self._source.function, args, kwargs, None)
         if active_recording() is not None:
             raise TraceError("a loaded executable cannot be called inside a compiled function")

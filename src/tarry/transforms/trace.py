@@ -21,12 +21,13 @@ from tarry.core.errors import ArgumentError, Origin, ShapeError, TraceError
 from tarry.core.guards import Condition, Guards
 from tarry.core.sizes import Shape, Size, Symbol
 from tarry.frontend import record, views
-from tarry.frontend.storage import SharedStorage, Storage, settle, static
+from tarry.frontend.storage import SharedStorage, Storage, refuse_if_differentiated, settle, static
 from tarry.frontend.views import View
 from tarry.ir import build
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.primitives import CHECK_INDEX, CONVERT, DATA, PARAMETER, RESHAPE
+from tarry.ir.tape import tapes
 from tarry.runtime.failures import index_error
 from tarry.runtime.holders import sole_holders
 from tarry.runtime.programs import Prepared, prepare
@@ -214,6 +215,9 @@ class Trace:
 
     def run(self, call: Call, symbols: Symbols, numbers: list[Any]) -> Any:
         storages = [*call.storages, *self.captured]
+        if tapes:
+            for each in storages:
+                refuse_if_differentiated(each.node, "give a tensor to an already compiled program")
         if self.written:
             self._check_foreign_memory(call, storages)
         if self.guards.measured:
