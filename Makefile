@@ -9,19 +9,24 @@ QUICK := not slow and not peers
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-slow test-full lint bench bench-arrays bench-decode
+.PHONY: help demo test test-slow test-full lint bench
+.PHONY: bench-arrays bench-inference bench-decode bench-startup bench-training bench-perplexity
 # The installs share one environment, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
 help:
-	@echo "make demo          time a fused program against NumPy, then generate text"
-	@echo "make test          the quick tests, which need no PyTorch and no model"
-	@echo "make test-slow     the rest: stress tests, real models, comparisons with the peers"
-	@echo "make test-full     both"
-	@echo "make lint          ruff, mypy and import-linter"
-	@echo "make bench-arrays  array programs beside NumPy, PyTorch and JAX (ARGS=--help)"
-	@echo "make bench-decode  text generation beside transformers (ARGS=--help)"
-	@echo "make bench         both"
+	@echo "make demo              time a fused program against NumPy, then generate text"
+	@echo "make test              the quick tests, which need no PyTorch and no model"
+	@echo "make test-slow         the rest: stress tests, real models, comparisons with the peers"
+	@echo "make test-full         both"
+	@echo "make lint              ruff, mypy and import-linter"
+	@echo "make bench-arrays      array programs beside NumPy, PyTorch and JAX (each takes ARGS=--help)"
+	@echo "make bench-inference   MiniLM and ResNet-50 beside ONNX Runtime"
+	@echo "make bench-decode      text generation beside llama.cpp and transformers"
+	@echo "make bench-startup     the first answer of a new process, beside ONNX Runtime"
+	@echo "make bench-training    training steps beside PyTorch and JAX"
+	@echo "make bench             those five, in one report; the first run builds llama.cpp"
+	@echo "make bench-perplexity  what each quantised format costs in accuracy"
 
 demo: $(VENV)/.has-models
 	$(BIN)/python examples/demo.py
@@ -41,14 +46,14 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: $(VENV)/.has-peers
+bench: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-bench-arrays: $(VENV)/.has-peers
-	@$(BIN)/python -m benchmarks.arrays $(ARGS)
+bench-arrays bench-training bench-perplexity: bench-%: $(VENV)/.has-peers
+	@$(BIN)/python -m benchmarks.$* $(ARGS)
 
-bench-decode: $(VENV)/.has-peers
-	@$(BIN)/python -m benchmarks.decode $(ARGS)
+bench-inference bench-decode bench-startup: bench-%: $(VENV)/.has-bench
+	@$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # pip is the last thing that venv installs, so an interrupted set-up is started again.
 $(BIN)/pip:

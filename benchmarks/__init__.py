@@ -1,1 +1,1 @@
-"""Tarry timed beside its peers: `arrays` and `decode` are the two benchmarks."""
+"""Tarry measured beside its peers. `python -m benchmarks --help` lists the parts."""

@@ -20,10 +20,11 @@ from typing import Self
 
 import numpy as np
 
-from benchmarks import chart, floors, imports, report, tables, workloads
+from benchmarks import chart, floors, imports, report, workloads
 from benchmarks.applications import CORE, WORKLOADS, Input, Workload
 from benchmarks.libraries import LIBRARIES, PEERS, Library, Runner, as_arrays
 from benchmarks.report import Report
+from benchmarks.tables import render
 from benchmarks.workers import Worker, WorkerError, interleave, scratch_folder
 
 ROUNDS = 7
@@ -33,8 +34,6 @@ ROUND_SECONDS = 0.06
 TOLERANCES = {"bfloat16": 2 * 2**-8, "float32": 2e-5, "float64": 1e-12}
 # So little work that its time is the cost of the call.
 TINY = Workload(workloads.bias_gelu, [Input((16,))] * 2)
-# Far more than a core's share of any cache.
-MEMORY_FOOTPRINT = 1 << 29
 CANNOT_RUN, FAILED, WRONG = "cannot run", "failed", "wrong"
 
 
@@ -173,7 +172,7 @@ def run(
     announce("the processor")
     processor = floors.Processor(report.cores())
     peaks = {dtype: processor.multiply_adds(dtype) for dtype in ("float32", "float64")}
-    bandwidths = processor.bandwidths(MEMORY_FOOTPRINT)
+    bandwidths = processor.bandwidths(floors.MEMORY_FOOTPRINT)
 
     def time_workload(name: str, workload: Workload) -> Report:
         announce(name)
@@ -193,7 +192,7 @@ def run(
 
     with scratch_folder() as scratch, Runners(libraries, scratch) as runners:
         announce("imports")
-        import_seconds = imports.measure(rounds, scratch / "bytecode")
+        import_seconds = imports.measure(rounds)
         results = [
             time_workload(name, WORKLOADS[name])
             | {"group": "core" if name in CORE else "applications"}
@@ -203,7 +202,11 @@ def run(
     return {
         "libraries": list(libraries),
         "rounds": rounds,
-        "processor": {"footprint": MEMORY_FOOTPRINT, "bandwidths": bandwidths, "peaks": peaks},
+        "processor": {
+            "footprint": floors.MEMORY_FOOTPRINT,
+            "bandwidths": bandwidths,
+            "peaks": peaks,
+        },
         "imports": import_seconds,
         "overhead": overhead,
         "workloads": results,
@@ -225,7 +228,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser,
         flags,
         lambda: run(flags.workloads, flags.libraries, flags.rounds),
-        tables.render,
+        render,
         chart.draw,
     )
 

@@ -1,160 +1,99 @@
-"""Time greedy decoding in Tarry beside transformers with its KV cache.
+"""Time greedy decoding and the reading of a prompt, beside llama.cpp and transformers.
 
-transformers runs in float32 and in the checkpoint's own dtype, and Tarry is compared with the
-faster. Each has a process of its own, which is stopped while another is timed. A rate counts from
-the first token to the last, so it leaves out the prompt, and is the median over the rounds. Tarry's
-first round starts with empty caches. The exit status is 1 if a text ends early, or if Tarry's first
-32 tokens are not those of transformers in float32.
+Each entry has a process of its own, which is stopped while another is timed, and a rate is the
+median over the rounds. Decoding counts from the first token to the last, and Tarry's first round
+starts with empty caches. A prompt counts up to the token that follows it, from its second reading.
+
+llama.cpp runs SmolLM2, converted from the same checkpoint, with flash attention and without.
+transformers runs in float32 and in the checkpoint's dtype (`.auto`), if that is another. Each of
+Tarry's formats is compared with the fastest entry of a peer whose weights are as wide.
+
+When `transformers` takes part, it scores every text that the others wrote: a token's regret is how
+far its logit lies below the highest. An entry with too much regret for its width has no figures,
+and the exit status is 1.
 """
 
-import os
 import statistics
 import sys
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
-from benchmarks import report
+from benchmarks import assets, floors, report
+from benchmarks.decoders import (
+    LIBRARIES,
+    ORACLE,
+    OURS,
+    SETTLING_TOKENS,
+    Generation,
+    LlamaCpp,
+    Transformers,
+)
 from benchmarks.report import Report, figure, ratio, table
-from benchmarks.workers import Worker, WorkerError, interleave, scratch_folder
+from benchmarks.workers import Rivals, scratch_folder
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-ROUNDS, TOKENS = 3, 200
+MODELS = [assets.SMOLLM, assets.GPT2]
+ROUNDS, TOKENS, PROMPT_TOKENS = 3, 128, 256
 PROMPT = "Here is a long story. Once upon a time, in a village at the edge of a great forest,"
-# The prompt, the first step and the step that generalises its sizes may each compile.
-SETTLING_TOKENS = 4
-# Later on, two correct implementations may round a near tie differently and go separate ways.
-CHECKED_TOKENS = 32
-ORACLE = "transformers"
-
-
-@dataclass
-class Generation:
-    tokens: list[int]
-    tokens_per_second: float
-    late_kernels: int | None
-    """Kernels compiled after the settling tokens, if the library counts them."""
-
-
-class Decoder(ABC):
-    """One model in one library. It lives in a worker."""
-
-    @abstractmethod
-    def generate(self, prompt: list[int], count: int) -> Iterator[int]: ...
-
-    def kernels_compiled(self) -> int | None:
-        return None
-
-    def round(self, prompt: list[int], count: int) -> Generation:
-        tokens, times, settled = [], [], None
-        for token in self.generate(prompt, count):
-            tokens.append(int(token))
-            times.append(time.perf_counter())
-            if len(tokens) == SETTLING_TOKENS:
-                settled = self.kernels_compiled()
-        if len(tokens) < count:
-            raise ValueError(f"the text ended after {len(tokens)} of {count} tokens")
-        late = None if settled is None else self.kernels_compiled() - settled
-        return Generation(tokens, (count - 1) / (times[-1] - times[0]), late)
-
-
-class Tarry(Decoder):
-    def __init__(self, name: str) -> None:
-        import tarry
-        import tarry.models
-
-        self.metrics = tarry.metrics
-        self.model = tarry.models.load(name)
-        # Like the loop that drives transformers, it must not stop at the end of a text.
-        self.model.eos_token_ids = ()
-
-    def generate(self, prompt: list[int], count: int) -> Iterator[int]:
-        return self.model.generate(prompt, max_tokens=count)
-
-    def kernels_compiled(self) -> int:
-        return self.metrics().kernels_compiled
-
-
-class Transformers(Decoder):
-    dtype = "float32"
-
-    def __init__(self, name: str) -> None:
-        import torch
-        from transformers import AutoModelForCausalLM
-
-        self.torch = torch
-        self.model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=self.dtype, use_safetensors=True
-        )
-
-    def generate(self, prompt: list[int], count: int) -> Iterator[int]:
-        # The bare loop, which spares transformers the bookkeeping of its own `generate`.
-        ids, cache = self.torch.tensor([prompt]), None
-        with self.torch.inference_mode():
-            for _ in range(count):
-                output = self.model(ids, cache=cache, use_cache=True)
-                ids, cache = output.logits[:, -1:].argmax(-1), output.cache
-                yield ids.item()
-
-
-class TransformersAsStored(Transformers):
-    dtype = "auto"
-
-
-LIBRARIES = {"tarry": Tarry, ORACLE: Transformers, "transformers.auto": TransformersAsStored}
+# The mean regret allowed, by the width of the weights. A token drawn at random has about 15.
+REGRETS = {16: 0.02, 8: 0.1, 4: 0.6}
+# Tarry computes in float32, like the oracle, so it may differ only where two logits tie.
+EXACT_REGRET = 1e-5
 
 
 def encode(model: str, text: str) -> list[int]:
-    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).encode(text).ids
+    return Tokenizer.from_file(str(assets.checkpoint(model) / "tokenizer.json")).encode(text).ids
 
 
 def measure(
-    model: str, names: Sequence[str], rounds: int, count: int, cache: Path
-) -> tuple[dict[str, list[Generation]], dict[str, str]]:
-    """The rounds of the libraries that finished, and why the others failed."""
-    prompt = encode(model, PROMPT)
-    workers: dict[str, Worker] = {}
-    generations: dict[str, list[Generation]] = {name: [] for name in names}
-    failures: dict[str, str] = {}
-    with ExitStack() as stack:
-        for name in interleave(names, rounds):
-            if name in failures:
-                continue
-            report.progress.print(f"timing {model} in {name}")
-            try:
-                if name not in workers:
-                    workers[name] = stack.enter_context(Worker(cache))
-                    workers[name].start(LIBRARIES[name], model)
-                generations[name].append(workers[name].call("round", prompt, count))
-            except WorkerError as error:
-                failures[name] = str(error)
-                del generations[name]
-    return generations, failures
+    model: str, names: Sequence[str], rivals: Rivals, rounds: int, count: int, prompt_length: int
+) -> Report:
+    short = encode(model, PROMPT)
+    long = (short * prompt_length)[:prompt_length]
+    context = max(len(short) + count, len(long) + 1)
+    for name in names:
+        library, _, settings = LIBRARIES[name]
+        if source := library.source(model, *settings):
+            report.progress.print(f"loading {model} in {name}")
+            rivals.start(name, library, source, context, *settings)
+    report.progress.print("timing decoding")
+    written = rivals.ask("decode", short, count, rounds=rounds)
+    read = {}
+    if long:
+        report.progress.print("timing prompts")
+        rivals.ask("read", long)
+        read = rivals.ask("read", long, rounds=rounds)
+
+    def regret(name: str) -> float:
+        texts = {(tuple(short), tuple(x.tokens)) for x in written[name]}
+        texts |= {(tuple(long), tuple(x.tokens)) for x in read.get(name, [])}
+        return statistics.fmean(
+            float(x)
+            for prompt, tokens in texts
+            for x in rivals[ORACLE].call("regrets", list(prompt), list(tokens))
+        )
+
+    results = {}
+    footprints = rivals.ask("footprint")
+    for name, [(weights, peak)] in footprints.items():
+        found = regret(name) if ORACLE in footprints and name != ORACLE else None
+        allowed = EXACT_REGRET if name == "tarry" else REGRETS[LIBRARIES[name].bits]
+        if found is not None and not found <= allowed:
+            rivals.fail(name, f"a mean regret of {found:.2g}, where {allowed} is allowed")
+            continue
+        results[name] = {
+            "decoding": _rates(written[name]),
+            "prompt": _rates(read.get(name, [])),
+            "late_kernels": written[name][0].late_kernels,
+            "regret": found,
+            "weight_bytes": weights,
+            "peak_bytes": peak,
+        }
+    return results
 
 
-def summarise(generations: dict[str, list[Generation]]) -> Report:
-    rounds = {name: [x.tokens_per_second for x in found] for name, found in generations.items()}
-    rates = {name: statistics.median(found) for name, found in rounds.items()}
-    peers = [rate for name, rate in rates.items() if name != "tarry"]
-    ours = generations.get("tarry")
-    same = None
-    if ours and ORACLE in generations:
-        expected = generations[ORACLE][0].tokens
-        places = enumerate(zip(expected, *(x.tokens for x in ours)))
-        same = next((place for place, tokens in places if len(set(tokens)) > 1), len(expected))
-    return {
-        "tokens_per_second": rates,
-        "rounds": rounds,
-        "speed_up": rates["tarry"] / max(peers) if ours and peers else None,
-        "late_kernels": ours[0].late_kernels if ours else None,
-        "same_tokens": same,
-    }
+def _rates(generations: Sequence[Generation]) -> list[float]:
+    return [x.tokens_per_second for x in generations]
 
 
 def run(
@@ -162,41 +101,82 @@ def run(
     libraries: Iterable[str] = LIBRARIES,
     rounds: int = ROUNDS,
     count: int = TOKENS,
+    prompt_length: int = PROMPT_TOKENS,
 ) -> Report:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     names = list(dict.fromkeys(libraries))
-    results, failures = {}, []
+    processor = floors.Processor(report.cores())
+    results, failures, bandwidths = {}, [], []
     for model in dict.fromkeys(models):
-        with scratch_folder() as cache:
-            generations, failed = measure(model, names, rounds, count, cache)
-        summary = results[model] = summarise(generations)
-        same = summary["same_tokens"]
-        if same is not None and same < min(count, CHECKED_TOKENS):
-            failed["tarry"] = f"token {same + 1} is not that of transformers in float32"
-        failures += [f"{model} in {name}: {reason}" for name, reason in failed.items()]
-    return {"libraries": names, "tokens": count, "models": results, "failures": failures}
+        bandwidths.append(processor.bandwidths(floors.MEMORY_FOOTPRINT)["read"])
+        with scratch_folder() as caches, Rivals(caches) as rivals:
+            results[model] = measure(model, names, rivals, rounds, count, prompt_length)
+        failures += [f"{model} in {name}: {why}" for name, why in rivals.failures.items()]
+    bandwidths.append(processor.bandwidths(floors.MEMORY_FOOTPRINT)["read"])
+    return {
+        "tokens": count,
+        "prompt_tokens": prompt_length,
+        "bandwidth": max(bandwidths),
+        "models": results,
+        "failures": failures,
+    }
+
+
+def rate(entry: Report, task: str) -> float | None:
+    return statistics.median(entry[task]) if entry[task] else None
+
+
+def speed_up(entries: Report, ours: str, peer: type, task: str) -> float | None:
+    """How many times as fast `ours` is as the peer's fastest entry with weights as wide."""
+    wanted = peer, LIBRARIES[ours].bits
+    theirs = [rate(x, task) for name, x in entries.items() if LIBRARIES[name][:2] == wanted]
+    return rate(entries[ours], task) / max(theirs) if any(theirs) else None
 
 
 def render(results: Report) -> list[str]:
-    names = results["libraries"]
-
-    def row(model: str, summary: Report) -> list[str]:
-        rates = summary["tokens_per_second"]
-        counts = summary["late_kernels"], summary["same_tokens"]
+    def row(name: str, entry: Report) -> list[str]:
+        decoding, weights, peak = (
+            rate(entry, "decoding"),
+            entry["weight_bytes"],
+            entry["peak_bytes"],
+        )
         return [
-            model,
-            *(figure(rates[name]) if name in rates else "failed" for name in names),
-            ratio(summary["speed_up"]),
-            *("-" if count is None else str(count) for count in counts),
+            name,
+            figure(decoding),
+            f"{decoding * weights / results['bandwidth']:.0%}",
+            figure(rate(entry, "prompt")),
+            figure(weights, 1e-6),
+            figure(peak and peak - weights, 1e-6),
+            "-" if entry["regret"] is None else f"{entry['regret']:.4f}",
         ]
 
-    title = (
-        f"Tokens per second over {results['tokens']} greedy tokens, without the prompt "
-        "(transformers is float32, transformers.auto the checkpoint's dtype)"
+    header = ["", "decoding, tokens/s", "of the limit", "prompt, tokens/s", "weights, MB"]
+    header += ["peak above them, MB", "regret"]
+    sections = [
+        table(model, header, (row(*item) for item in entries.items()))
+        for model, entries in results["models"].items()
+    ]
+    peers = {"llama.cpp": LlamaCpp, "transformers": Transformers}
+    columns = [(task, peer) for task in ("decoding", "prompt") for peer in peers]
+    comparisons = (
+        [
+            f"{model.partition('/')[2]} in {name}",
+            *(ratio(speed_up(entries, name, peers[peer], task)) for task, peer in columns),
+            str(entries[name]["late_kernels"]),
+        ]
+        for model, entries in results["models"].items()
+        for name in entries
+        if name in OURS
     )
     late = f"compiles after token {SETTLING_TOKENS}"
-    header = ["model", *names, "vs faster", late, "same tokens"]
-    return [table(title, header, (row(*item) for item in results["models"].items()))]
+    header = ["", *(f"{task} vs {peer}" for task, peer in columns), late]
+    return [
+        *sections,
+        f"Decoding is over {results['tokens']} tokens, and the prompt has "
+        f"{results['prompt_tokens']}. The limit is to read each weight once a token at\n"
+        f"{figure(results['bandwidth'], 1e-9)} GB/s, the best rate measured in this run. The peak "
+        "is the whole process's since it started, and\nincludes loading and the key-value cache.",
+        table("Times as fast as the peer's best with weights as wide", header, comparisons),
+    ]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -211,13 +191,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="N",
         help=f"default: {TOKENS}",
     )
+    parser.add_argument(
+        "-p",
+        "--prompt-tokens",
+        type=int,
+        choices=range(1024),
+        default=PROMPT_TOKENS,
+        metavar="N",
+        help=f"default: {PROMPT_TOKENS}; 0 times no prompt",
+    )
     flags = parser.parse_args(argv)
     if flags.tokens <= SETTLING_TOKENS:
         parser.error(f"--tokens must be more than {SETTLING_TOKENS}")
     return report.publish(
         parser,
         flags,
-        lambda: run(flags.models, flags.libraries, flags.rounds, flags.tokens),
+        lambda: run(flags.models, flags.libraries, flags.rounds, flags.tokens, flags.prompt_tokens),
         render,
     )
 

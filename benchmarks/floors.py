@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 
+# Far more than a core's share of any cache.
+MEMORY_FOOTPRINT = 1 << 29
 ATTEMPTS = 5
 # Both keep an attempt to a few milliseconds, far longer than it takes to start the threads.
 ATTEMPT_BYTES = 1 << 27
@@ -115,6 +116,9 @@ class Loop:
     """A probe compiled for this processor. Calling it releases the GIL."""
 
     def __init__(self, ir: str) -> None:
+        # Not at the top: every worker imports this module, and Tarry's must pay for LLVM itself.
+        import llvmlite.binding as llvm
+
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
@@ -139,6 +143,8 @@ def pages(size: int) -> np.ndarray:
 
 class Processor:
     def __init__(self, cores: int) -> None:
+        import llvmlite.binding as llvm
+
         features = llvm.get_host_cpu_features()
         self._cores = cores
         self._width = 64 if features.get("avx512f") else 32 if features.get("avx") else 16

@@ -1,12 +1,10 @@
 """The time that an import takes in a fresh interpreter."""
 
-import os
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
-from benchmarks.workers import interleave
+from benchmarks.workers import interleave, with_bytecode
 
 MODULES = ["tarry", "numpy"]
 _SCRIPT = """
@@ -17,9 +15,9 @@ print(time.perf_counter() - start)
 """
 
 
-def measure(rounds: int, bytecode: Path) -> dict[str, float]:
-    """Median seconds for each module, once its bytecode has been cached in `bytecode`."""
-    environment = os.environ | {"PYTHONPYCACHEPREFIX": str(bytecode), "PYTHONDONTWRITEBYTECODE": ""}
+def measure(rounds: int) -> dict[str, float]:
+    """Median seconds for each module, once its bytecode has been cached."""
+    environment = with_bytecode()
     times: dict[str, list[float]] = {module: [] for module in MODULES}
     for module in interleave(MODULES, 1 + rounds):
         command = [sys.executable, "-c", _SCRIPT, module]

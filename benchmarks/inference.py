@@ -47,11 +47,6 @@ class Case(NamedTuple):
             "token_type_ids": np.zeros(self.shape, np.int64),
         }
 
-    def expected(self) -> np.ndarray:
-        folder, inputs = assets.checkpoint(self.model), self.inputs()
-        digest = hashlib.sha256(b"".join(x.tobytes() for x in inputs.values())).hexdigest()
-        return np.load(assets.made(folder, f"{digest[:16]}.npy", _save_answer, folder, inputs))
-
 
 CASES = {
     "minilm-1x16": Case(MINILM, (1, 16)),
@@ -59,6 +54,13 @@ CASES = {
     "minilm-8x128": Case(MINILM, (8, 128)),
     "resnet-50": Case(RESNET, (1, 3, 224, 224)),
 }
+
+
+def answer_to(model: str, inputs: Inputs) -> np.ndarray:
+    """What transformers gives."""
+    folder = assets.checkpoint(model)
+    digest = hashlib.sha256(b"".join(x.tobytes() for x in inputs.values())).hexdigest()
+    return np.load(assets.made(folder, f"{digest[:16]}.npy", _save_answer, folder, inputs))
 
 
 def _save_answer(path: Path, folder: Path, inputs: Inputs) -> None:
@@ -103,7 +105,8 @@ def run(
             for label, case in cases.items():
                 if case.model == model:
                     report.progress.print(f"timing {label}")
-                    results[label] = measure(case.inputs(), case.expected(), rivals, rounds)
+                    inputs = case.inputs()
+                    results[label] = measure(inputs, answer_to(model, inputs), rivals, rounds)
             failures += [f"{model} in {name}: {why}" for name, why in rivals.failures.items()]
     return {"libraries": names, "cases": results, "failures": failures}
 

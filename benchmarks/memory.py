@@ -29,3 +29,8 @@ class Peak:
     def growth(self) -> int | None:
         """Bytes from the start to the highest point so far, or None on another system."""
         return None if self._baseline is None else max(0, _resident("VmHWM") - self._baseline)
+
+
+def highest() -> int | None:
+    """The most bytes that the process has held, mapped files included. None on another system."""
+    return _resident("VmHWM") if (_PROCESS / "status").exists() else None

@@ -1,12 +1,13 @@
 """What the commands share: their flags, their tables and the description of the machine."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
@@ -138,13 +139,13 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> s
     return "\n".join([title, "", *(f"| {' | '.join(cells)} |" for cells in aligned)])
 
 
-def load(parser: argparse.ArgumentParser, path: Path) -> Report:
+def load(parser: argparse.ArgumentParser, path: Path, commands: Sequence[str]) -> Report:
     try:
         report = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {error}")
-    if not isinstance(report, dict) or report.get("command") != parser.prog:
-        parser.error(f"{path} was not saved by `{parser.prog}`")
+    if not isinstance(report, dict) or report.get("command") not in commands:
+        parser.error(f"{path} was not saved by {' or '.join(f'`{x}`' for x in commands)}")
     return report
 
 
@@ -158,8 +159,10 @@ def publish(
     """Run a benchmark and report it. The exit status is 1 if anything in it failed."""
     try:
         if flags.from_json:
-            report = load(parser, flags.from_json)
+            report = load(parser, flags.from_json, [parser.prog])
         else:
+            # As pip does, except from a checkout: the peers start from bytecode, and so must Tarry.
+            compileall.compile_dir(Path(util.find_spec("tarry").origin).parent, quiet=2)
             report = {"command": parser.prog, "machine": machine(), **run()}
     except KeyboardInterrupt:
         return 130

@@ -19,8 +19,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import platformdirs
+
 T = TypeVar("T")
 
+KEPT = platformdirs.user_cache_path("tarry-benchmarks", appauthor=False)
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _PR_SET_PDEATHSIG = 1
 
@@ -97,6 +100,9 @@ class Rivals(contextlib.ExitStack):
         self._workers: dict[str, Worker] = {}
         self.failures: dict[str, str] = {}
 
+    def __getitem__(self, name: str) -> Worker:
+        return self._workers[name]
+
     def start(self, name: str, factory: Callable[..., object], *arguments: object) -> None:
         # Tarry reuses kernels from one program in another, so no two workers share a cache.
         cache = Path(tempfile.mkdtemp(dir=self._caches))
@@ -161,6 +167,15 @@ def _serve(connection: Connection, cache: Path) -> None:
             arguments = answer = None
     except (EOFError, ConnectionError):
         os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def with_bytecode() -> dict[str, str]:
+    """This environment, but with Python's bytecode cached.
+
+    Some installations lack it even for the standard library, and would compile in every process.
+    """
+    settings = {"PYTHONPYCACHEPREFIX": str(KEPT / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+    return os.environ | settings
 
 
 @contextlib.contextmanager

@@ -1,32 +1,77 @@
 import json
 
+import numpy as np
 import pytest
 
 from benchmarks import decode
-from benchmarks.decode import Generation
+from benchmarks.decoders import LIBRARIES, ORACLE, Decoder, Entry, LlamaCpp, Transformers
+from benchmarks.workers import Rivals
 
 
-def test_tarry_is_compared_with_the_faster_dtype_and_checked_in_every_round():
-    summary = decode.summarise(
-        {
-            "tarry": [
-                Generation([1, 2, 3], 10, 5),
-                Generation([1, 2, 9], 60, 0),
-                Generation([1, 2, 3], 70, 0),
-            ],
-            "transformers": [Generation([1, 2, 3], 10, None)],
-            "transformers.auto": [Generation([7, 7, 7], 20, None)],
-        }
-    )
-    assert (summary["speed_up"], summary["late_kernels"], summary["same_tokens"]) == (3, 5, 2)
+def entry(decoding, prompt):
+    return {"decoding": decoding, "prompt": prompt}
+
+
+def test_each_format_is_compared_with_the_peers_fastest_entry_of_its_width():
+    entries = {
+        "tarry": entry([10, 60, 70], [100]),
+        "tarry.int4": entry([90], []),
+        "llama.f16": entry([30], [200]),
+        "llama.f16.flash": entry([40], [50]),
+        "llama.q4_0": entry([180], []),
+        "transformers": entry([10], [400]),
+        "transformers.auto": entry([20], [25]),
+    }
+    assert decode.speed_up(entries, "tarry", LlamaCpp, "decoding") == 1.5
+    assert decode.speed_up(entries, "tarry", LlamaCpp, "prompt") == 0.5
+    assert decode.speed_up(entries, "tarry", Transformers, "decoding") == 3
+    assert decode.speed_up(entries, "tarry", Transformers, "prompt") == 0.25
+    assert decode.speed_up(entries, "tarry.int4", LlamaCpp, "decoding") == 0.5
+    assert decode.speed_up(entries, "tarry.int4", LlamaCpp, "prompt") is None
+    assert decode.speed_up(entries, "tarry.int4", Transformers, "decoding") is None
+
+
+class Repeater(Decoder):
+    """It says one token for ever. As the oracle, it finds that a token's regret is its id."""
+
+    @staticmethod
+    def source(model, token):
+        return model
+
+    def __init__(self, source, context, token):
+        self.token = token
+
+    def generate(self, prompt, count):
+        return [self.token] * count
+
+    def weight_bytes(self):
+        return 1
+
+    def regrets(self, prompt, tokens):
+        return np.array(tokens) / 10
+
+
+def test_a_text_with_too_much_regret_for_its_width_has_no_figures(monkeypatch, tmp_path):
+    monkeypatch.setattr(decode, "encode", lambda model, text: [1, 2])
+    entries = {ORACLE: (16, 0), "tarry.int8": (8, 3), "tarry.int4": (4, 3)}
+    for name, (bits, token) in entries.items():
+        monkeypatch.setitem(LIBRARIES, name, Entry(Repeater, bits, (token,)))
+    with Rivals(tmp_path) as rivals:
+        results = decode.measure("model", list(entries), rivals, 1, 8, 4)
+    assert list(results) == [ORACLE, "tarry.int4"]
+    assert results["tarry.int4"]["regret"] == pytest.approx(0.3)
+    assert "regret of 0.3" in rivals.failures["tarry.int8"]
 
 
 @pytest.mark.slow
 @pytest.mark.peers
-def test_the_command_reports_every_library(capsys):
+def test_the_command_scores_tarry_with_transformers(capsys):
     model = "openai-community/gpt2"
-    assert decode.main(["-m", model, "-r", "1", "-t", "8", "--json"]) == 0
+    flags = ["-m", model, "-l", "tarry", "transformers", "-r", "1", "-t", "8", "-p", "16"]
+    assert decode.main([*flags, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert list(report["models"][model]["tokens_per_second"]) == list(decode.LIBRARIES)
-    assert report["models"][model]["same_tokens"] == 8
+    entries = report["models"][model]
+    assert list(entries) == ["tarry", "transformers"]
+    assert entries["tarry"]["regret"] == 0
+    assert entries["tarry"]["weight_bytes"] == entries["transformers"]["weight_bytes"]
     assert model in decode.render(report)[0]
