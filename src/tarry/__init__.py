@@ -74,6 +74,7 @@ from tarry.frontend.arithmetic import (
     trunc,
 )
 from tarry.frontend.contraction import einsum, tensordot, vecdot
+from tarry.frontend.convolution import conv, conv_transpose
 from tarry.frontend.creation import (
     arange,
     asarray,
@@ -96,6 +97,7 @@ from tarry.frontend.grids import broadcast_shapes, eye, linspace, meshgrid
 from tarry.frontend.indexing import index_add, take, take_along_axis
 from tarry.frontend.insight import explain, profile
 from tarry.frontend.inspection import __array_namespace_info__
+from tarry.frontend.interpolation import interpolate
 from tarry.frontend.linear_algebra import matmul
 from tarry.frontend.logic import (
     bitwise_and,
@@ -169,6 +171,8 @@ from tarry.frontend.maths import (
     tan,
     tanh,
 )
+from tarry.frontend.pooling import avg_pool, max_pool
+from tarry.frontend.quantization import dequantize, quantize
 from tarry.frontend.reading import eval, sync
 from tarry.frontend.reductions import (
     all,
@@ -257,6 +261,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "avg_pool",
     "bfloat16",
     "bincount",
     "bitwise_and",
@@ -278,12 +283,15 @@ __all__ = [
     "concat",
     "configure",
     "conj",
+    "conv",
+    "conv_transpose",
     "copysign",
     "cos",
     "cosh",
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "dequantize",
     "diagonal",
     "diff",
     "divide",
@@ -328,6 +336,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interpolate",
     "iota",
     "iota_like",
     "isdtype",
@@ -355,6 +364,7 @@ __all__ = [
     "matmul",
     "matrix_transpose",
     "max",
+    "max_pool",
     "max_with_index",
     "maximum",
     "mean",
@@ -381,6 +391,7 @@ __all__ = [
     "pow",
     "prod",
     "profile",
+    "quantize",
     "random",
     "real",
     "reciprocal",

@@ -9,7 +9,16 @@ from tarry.core import guards, sizes
 from tarry.core.dtypes import ALL, int64
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
 from tarry.core.sizes import Shape, Size
-from tarry.frontend import arguments, creation, importing, lines, naming, record, selection
+from tarry.frontend import (
+    arguments,
+    broadcasting,
+    creation,
+    importing,
+    lines,
+    naming,
+    record,
+    selection,
+)
 from tarry.frontend.arguments import Number, ShapeLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
@@ -31,7 +40,7 @@ def _checked(shape: Shape) -> Shape:
     return arguments.shape(tuple(map(exposed, shape)))
 
 
-def _copied(node: Node, axis: int, times: Size, *, each_element: bool) -> Node:
+def copied(node: Node, axis: int, times: Size, *, each_element: bool) -> Node:
     """An axis `times` as long: each element in turn, or the whole line over again."""
     if times == 1:
         return node
@@ -73,7 +82,7 @@ def repeat(x: Tensor, /, repeats: int | Tensor, axis: int | None = None) -> Tens
     values = selection.flattened(record.read(x)) if axis is None else record.read(x)
     if not isinstance(repeats, Tensor) and not arguments.is_sequence(repeats):
         times = _count(repeats, "a number of repeats")
-        return record.result(_copied(values, along, times, each_element=True), x.device)
+        return record.result(copied(values, along, times, each_element=True), x.device)
     counts, extent = importing.as_tensor(repeats, x.device), values.shape[along]
     record.device_of([x, counts])
     if not counts.dtype.is_integer and counts._shape != (0,):
@@ -103,7 +112,7 @@ def tile(x: Tensor, /, repetitions: ShapeLike) -> Tensor:
     counts = [_count(exposed(each), "a repetition") for each in arguments.extents(repetitions)]
     values = build.reshape(record.read(x), (1,) * (len(counts) - x.ndim) + x._shape)
     for axis, times in enumerate(counts, len(values.shape) - len(counts)):
-        values = _copied(values, axis, times, each_element=False)
+        values = copied(values, axis, times, each_element=False)
     return record.result(values, x.device)
 
 
@@ -136,44 +145,75 @@ def _reflected(node: Node, axis: int, before: Size, after: Size) -> Node:
     return lines.moved(build.gather(node, [sources.node], (axis,)), 0, axis)
 
 
+def _extended(node: Node, axis: int, before: Size, after: Size) -> Node:
+    head, tail = (
+        build.broadcast(lines.part(node, axis, end, 1), lines.resized(node.shape, axis, width))
+        for end, width in ((0, before), (node.shape[axis] - 1, after))
+    )
+    return lines.joined([head, node, tail], axis)
+
+
+def _wrapped(node: Node, axis: int, before: Size, after: Size) -> Node:
+    extent = node.shape[axis]
+    if guards.less(before, extent) and guards.less(after, extent):
+        head, tail = (
+            lines.part(node, axis, extent - before, before),
+            lines.part(node, axis, 0, after),
+        )
+        return lines.joined([head, node, tail], axis)
+    shape = (before + extent + after,)
+    place = Term(build.iota(shape, 0)) - Term(build.size(before, shape))
+    sources = place.apply(primitives.REMAINDER, Term(build.size(extent, shape)))
+    return lines.moved(build.gather(node, [sources.node], (axis,)), 0, axis)
+
+
+_BORDERS = {"reflect": _reflected, "edge": _extended, "wrap": _wrapped}
+
+
 @operation(x=ALL, names=naming.kept)
 def pad(
     x: Tensor,
     /,
     pad_width: int | Sequence[int] | Sequence[Sequence[int]],
-    mode: Literal["constant", "reflect"] = "constant",
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
     *,
     constant_values: Number | Sequence[Any] = 0,
 ) -> Tensor:
-    """`x` with a border of constants, or of its mirror image about the first and last entries.
+    """`x` with a border of constants, or of its own entries. The result keeps its memory order.
 
-    `pad_width` and `constant_values` are one number, one (before, after) pair, or a pair for each
-    axis.
+    "reflect" mirrors `x` about its first and last entries, "edge" repeats those, and "wrap" goes on
+    from the other end. `pad_width` and `constant_values` are one number, one (before, after) pair,
+    or a pair for each axis.
 
     >>> ty.pad(ty.asarray([1, 2, 3]), (1, 2)).tolist()
     [0, 1, 2, 3, 0, 0]
     >>> ty.pad(ty.asarray([1, 2, 3]), 2, mode="reflect").tolist()
     [3, 2, 1, 2, 3, 2, 1]
     """
-    if mode not in ("constant", "reflect"):
-        raise ArgumentError(f"the mode of pad is 'constant' or 'reflect', not {mode!r}")
-    values, fills = record.read(x), _pairs(constant_values, x, "constant_values")
-    for axis, pair in enumerate(_pairs(pad_width, x, "pad_width")):
+    if mode not in ("constant", *_BORDERS):
+        raise ArgumentError(
+            f"the mode of pad is 'constant', 'reflect', 'edge' or 'wrap', not {mode!r}"
+        )
+    order, fills = broadcasting.order_of([x], x.ndim), _pairs(constant_values, x, "constant_values")
+    values = broadcasting.read_in(x, x._shape, order)
+    for given, pair in enumerate(_pairs(pad_width, x, "pad_width")):
         before, after = (_count(each, "a width") for each in pair)
         if before == 0 and after == 0:
             continue
+        axis = given if order is None else order.index(given)
         _checked(lines.resized(values.shape, axis, before + values.shape[axis] + after))
         if mode == "constant":
             head, tail = (
                 creation.filled(fill)(lines.resized(values.shape, axis, width), x.dtype)
-                for fill, width in zip(fills[axis], (before, after))
+                for fill, width in zip(fills[given], (before, after))
             )
             values = lines.joined([head, values, tail], axis)
         elif not guards.equal(values.shape[axis], 0):
-            values = _reflected(values, axis, before, after)
+            values = _BORDERS[mode](values, axis, before, after)
         elif not guards.equal(before + after, 0):
             raise ShapeError(
-                f"cannot reflect axis {axis} of shape {static(x._shape)}: it is empty",
+                f"cannot {'extend' if mode == 'edge' else mode} axis {given} of shape "
+                f"{static(x._shape)}: it is empty",
                 origins=record.origins(("the tensor", x)),
             )
-    return record.result(values, x.device)
+    return broadcasting.restored(record.result(values, x.device), order)

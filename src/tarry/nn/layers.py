@@ -1,10 +1,8 @@
-"""Dense layers, lookup tables and chains of layers."""
+"""Dense layers, lookup tables, and the simplest layers without parameters."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, overload
 
 import tarry as ty
 from tarry.nn import checks, initial
@@ -50,47 +48,62 @@ class Embedding(Module):
         ids = ty.asarray(ids)
         if not ty.isdtype(ids.dtype, "integral"):
             raise ty.DTypeError(f"Embedding takes integer ids, not {ids.dtype}")
-        if ty.isdtype(ids.dtype, "signed integer"):
-            # A negative id is a mistake, such as a label of -100. Move it out of range, where
-            # indexing reports it, or it would count from the end of the table.
-            ids = ids.astype(ty.int64, copy=False)
-            ids = ty.where(ids < 0, ids - self.weight.shape[0], ids)
-        return self.weight[ids]
+        return self.weight[checks.from_the_start(ids, self.weight.shape[0])]
 
 
-class Sequential(Module):
-    """Applies modules or plain functions one after another. They are named by position.
+class Dropout(Module):
+    """In training, zeroes each element with probability `p` and divides the rest by `1 - p`.
+
+    It draws from `ty.random`, afresh at each call of a compiled function too.
 
     >>> from tarry import nn
-    >>> model = nn.Sequential(nn.Linear(4, 8), ty.relu, nn.Linear(8, 2, bias=False))
-    >>> list(model.state_dict())
-    ['0.weight', '0.bias', '2.weight']
+    >>> set(nn.Dropout(0.5)(ty.ones(100)).tolist()), nn.Dropout(0.5).eval()(ty.ones(2)).tolist()
+    ({0.0, 2.0}, [1.0, 1.0])
     """
 
-    def __init__(self, *layers: Callable[[Any], Any]) -> None:
-        for index, layer in enumerate(layers):
-            if not callable(layer):
-                hint = ": write Sequential(*layers)" if isinstance(layer, list | tuple) else ""
-                raise ty.DTypeError(
-                    f"Sequential takes modules and functions, not {type(layer).__name__}{hint}"
-                )
-            setattr(self, str(index), layer)
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = checks.fraction("Dropout", "p", p)
 
-    def forward(self, x: Any) -> Any:
-        for layer in self:
-            x = layer(x)
+    def forward(self, x: ty.Tensor) -> ty.Tensor:
+        x = ty.asarray(x)
+        if not self.training or self.p == 0:
+            return x
+        scaled = checks.widened("Dropout", x) * (1 / (1 - self.p) if self.p < 1 else 0.0)
+        is_kept = ty.random.uniform(size=x.shape, dtype=ty.float32, device=x.device) >= self.p
+        # Written into a tensor that is laid out like `x`, since the draws are row-major.
+        scaled[...] = ty.where(is_kept, scaled, 0.0)
+        return scaled.astype(x.dtype, copy=False)
+
+
+class Flatten(Module):
+    """Merges the axes from `start_dim` to `end_dim` into one.
+
+    >>> from tarry import nn
+    >>> nn.Flatten()(ty.ones((2, 3, 4))).shape
+    (2, 12)
+    """
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: ty.Tensor) -> ty.Tensor:
+        x = ty.asarray(x)
+        first, last = (axis + x.ndim * (axis < 0) for axis in (self.start_dim, self.end_dim))
+        if not 0 <= first <= last < x.ndim:
+            raise ty.ShapeError(
+                f"cannot flatten axes {self.start_dim} to {self.end_dim} of shape {x.shape}"
+            )
+        merged = math.prod(x.shape[first : last + 1])
+        return ty.reshape(x, (*x.shape[:first], merged, *x.shape[last + 1 :]))
+
+
+class Identity(Module):
+    """Gives back its input, in the place of a layer that is not wanted.
+
+    >>> from tarry import nn
+    >>> nn.Identity()(ty.ones(2)).tolist()
+    [1.0, 1.0]
+    """
+
+    def forward(self, x: ty.Tensor) -> ty.Tensor:
         return x
-
-    def __iter__(self) -> Iterator[Any]:
-        return (layer for name, layer in vars(self).items() if name.isdigit())
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequential: ...
-    def __getitem__(self, index: int | slice) -> Any:
-        layers = list(self)
-        return Sequential(*layers[index]) if isinstance(index, slice) else layers[index]

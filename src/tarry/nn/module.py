@@ -31,7 +31,7 @@ class Module:
     """A layer or a model. Subclass it, assign tensors and modules, and define `forward`.
 
     Every tensor in an attribute is a parameter, also inside lists, tuples, dicts and other
-    modules, unless the attribute's name starts with an underscore.
+    modules, unless the attribute's name starts with an underscore or it is a registered buffer.
 
     >>> from tarry import nn
     >>> class Scale(nn.Module):
@@ -48,6 +48,9 @@ class Module:
     # Defaults on the class, so that a subclass need not call `super().__init__()`.
     training: bool = True
     _frozen: bool = False
+    _buffers: tuple[str, ...] = ()
+    _optional: tuple[str, ...] = ()
+    """Attributes that a state dict may lack."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the module computes."""
@@ -68,11 +71,59 @@ class Module:
         [('0.weight', (3, 2)), ('0.bias', (3,))]
         """
         for slots in self._slots_by_tensor():
-            if frozen or not any(slot.owner._frozen for slot in slots):
+            if not any(slot.is_buffer or (slot.owner._frozen and not frozen) for slot in slots):
                 yield slots[0].name, slots[0].value
 
+    def parameters(self, *, frozen: bool = True) -> Iterator[ty.Tensor]:
+        """The tensors of `named_parameters`.
+
+        >>> from tarry import nn
+        >>> sum(x.size for x in nn.Linear(2, 3).parameters())
+        9
+        """
+        return (x for _, x in self.named_parameters(frozen=frozen))
+
+    def register_buffer(self, name: str, tensor: ty.Tensor | None) -> None:
+        """Set an attribute that is saved and loaded with the parameters, but is never trained.
+
+        >>> from tarry import nn
+        >>> layer = nn.RMSNorm(2)
+        >>> layer.register_buffer("calls", ty.asarray(0))
+        >>> list(layer.state_dict()), list(dict(layer.named_parameters()))
+        (['weight', 'calls'], ['weight'])
+        """
+        if not isinstance(name, str) or not name.isidentifier():
+            raise ty.ArgumentError(f"a buffer's name is that of an attribute, not {name!r}")
+        setattr(self, name, None if tensor is None else ty.asarray(tensor))
+        if name not in self._buffers:
+            self._buffers = (*self._buffers, name)
+
+    def named_buffers(self) -> Iterator[tuple[str, ty.Tensor]]:
+        """Each registered buffer itself, under its dotted name.
+
+        >>> from tarry import nn
+        >>> [name for name, _ in nn.BatchNorm1d(2).named_buffers()]
+        ['running_mean', 'running_var', 'num_batches_tracked']
+        """
+        for slots in self._slots_by_tensor():
+            if any(slot.is_buffer for slot in slots):
+                yield slots[0].name, slots[0].value
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module, named "", and each one inside it. A shared one comes once.
+
+        >>> from tarry import nn
+        >>> [name for name, _ in nn.Sequential(nn.Linear(1, 1), nn.ReLU()).named_modules()]
+        ['', '0', '1']
+        """
+        found: dict[int, tuple[str, Module]] = {id(self): ("", self)}
+        for slot in _walk(self):
+            if isinstance(slot.value, Module):
+                found.setdefault(id(slot.value), (slot.name, slot.value))
+        return iter(found.values())
+
     def state_dict(self) -> dict[str, ty.Tensor]:
-        """A snapshot of the parameters, under all their names. It copies only upon a write.
+        """A snapshot of the parameters and buffers, under all their names. Only a write copies.
 
         >>> from tarry import nn
         >>> norm = nn.RMSNorm(2)
@@ -81,13 +132,14 @@ class Module:
         >>> state["weight"].tolist()
         [1.0, 1.0]
         """
-        copies = {id(x): ty.asarray(x, copy=True) for _, x in self.named_parameters()}
-        return {slot.name: copies[id(slot.value)] for slot in _walk(self) if slot.is_parameter}
+        tensors = {slot.name: slot.value for slot in _walk(self) if slot.is_tensor}
+        copies = {id(x): ty.asarray(x, copy=True) for x in tensors.values()}
+        return {name: copies[id(x)] for name, x in tensors.items()}
 
     def load_state_dict(
         self, state: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> KeyReport:
-        """Write tensors or arrays into the parameters of the same names, in place.
+        """Write tensors or arrays into the parameters and buffers of the same names, in place.
 
         One error lists every misshapen key and, if `strict`, every missing and unexpected one;
         nothing is written then. A tied parameter needs only one of its names. With `assign`, the
@@ -119,7 +171,8 @@ class Module:
                 if slot.name in state
             }
             if not given:
-                report.missing_keys.append(slots[0].name)
+                if slots[0].key not in slots[0].owner._optional:
+                    report.missing_keys.append(slots[0].name)
             elif problem := _mismatch(target, given):
                 problems[problem[0]].append(problem[1])
             else:
@@ -147,7 +200,7 @@ class Module:
         >>> nn.Linear(1, 1).eval().train().training
         True
         """
-        for module in self._modules():
+        for _, module in self.named_modules():
             module.training = mode
         return self
 
@@ -168,7 +221,7 @@ class Module:
         >>> [name for name, _ in model.named_parameters(frozen=False)]
         ['1.weight']
         """
-        for module in self._modules():
+        for _, module in self.named_modules():
             module._frozen = True
         return self
 
@@ -179,7 +232,7 @@ class Module:
         >>> [name for name, _ in nn.RMSNorm(2).freeze().unfreeze().named_parameters(frozen=False)]
         ['weight']
         """
-        for module in self._modules():
+        for _, module in self.named_modules():
             module._frozen = False
         return self
 
@@ -187,19 +240,16 @@ class Module:
         lines = [f"{type(self).__name__}("]
         for slot in _walk(self):
             indent = "  " * (slot.name.count(".") + 1)
-            if slot.is_parameter:
+            if slot.is_tensor:
                 lines.append(f"{indent}{slot.key}: {slot.value.dtype}{list(slot.value.shape)}")
             elif not isinstance(slot.value, list | tuple | dict) or slot.value:
                 lines.append(f"{indent}{slot.key}: {type(slot.value).__name__}")
         return "\n".join([*lines, ")"]) if len(lines) > 1 else f"{lines[0]})"
 
-    def _modules(self) -> list[Module]:
-        return [self, *(slot.value for slot in _walk(self) if isinstance(slot.value, Module))]
-
     def _slots_by_tensor(self) -> list[list[_Slot]]:
         groups: dict[int, list[_Slot]] = {}
         for slot in _walk(self):
-            if slot.is_parameter:
+            if slot.is_tensor:
                 groups.setdefault(id(slot.value), []).append(slot)
         return list(groups.values())
 
@@ -214,8 +264,13 @@ class _Slot(NamedTuple):
     owner: Module
 
     @property
-    def is_parameter(self) -> bool:
+    def is_tensor(self) -> bool:
         return isinstance(self.value, ty.Tensor)
+
+    @property
+    def is_buffer(self) -> bool:
+        is_attribute = self.parent is not None and self.parent.value is self.owner
+        return is_attribute and self.key in self.owner._buffers
 
     def current(self) -> Any:
         """What is in the place now: replacing an item of a tuple replaces the tuple."""

@@ -25,7 +25,7 @@ class LayerNorm(Module):
         bias: bool = True,
     ) -> None:
         self.normalized_shape = shape = _shape(self, normalized_shape)
-        self.eps = eps
+        self.eps = checks.epsilon(self, eps)
         self.weight = ty.ones(shape) if elementwise_affine else None
         self.bias = ty.zeros(shape) if elementwise_affine and bias else None
 
@@ -61,7 +61,7 @@ class RMSNorm(Module):
         elementwise_affine: bool = True,
     ) -> None:
         self.normalized_shape = shape = _shape(self, normalized_shape)
-        self.eps = eps
+        self.eps = None if eps is None else checks.epsilon(self, eps)
         self.weight = ty.ones(shape) if elementwise_affine else None
 
     def forward(self, x: ty.Tensor) -> ty.Tensor:
