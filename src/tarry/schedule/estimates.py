@@ -107,7 +107,7 @@ def is_matrix_product(node: Node) -> bool:
     depth = typical_volume(folded_shape(node))
     if node.primitive is primitives.CONV:
         rows, columns = typical_volume(node.shape[:-2]), typical(node.shape[-1])
-        return min(depth, rows) > SHORT_AXIS and columns > 1
+        return min(depth, rows, columns) > SHORT_AXIS
     distinct = max(
         volume(operand.operands[0] if operand.primitive is primitives.BROADCAST else operand)
         for operand in node.operands

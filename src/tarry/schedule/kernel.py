@@ -100,6 +100,13 @@ class Load(Indexed):
 
 
 @dataclass(frozen=True, eq=False)
+class Panels(Load):
+    """A load of weights that were laid out for this kernel, in whole panels of `width` features."""
+
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
 class Read(Indexed):
     """An element of the table that is the first operand."""
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from tarry.core import sizes
 from tarry.core.sizes import Size, Variable
 from tarry.schedule.indexing import operations_in, typical, variable
-from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Scan, Stage, in_order
+from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Panels, Scan, Stage, in_order
 
 
 @lru_cache(maxsize=1024)
@@ -47,6 +47,7 @@ def _split_one(kernel: Kernel) -> Kernel | None:
     """Make two loops of one that a reshape divides, so that its indices are linear again."""
     whole = {loop for f in kernel.find(Fold) if f.is_matrix_product for loop in f.loops}
     whole |= {loop for scan in kernel.find(Scan) for loop in scan.loops}
+    whole |= {loop for panels in kernel.find(Panels) for loop in panels.variables}
     nests = {loop: nest for nest in _nests(kernel) for loop in nest if loop not in whole}
     for index in kernel.indices:
         for operation in operations_in(index):
@@ -88,8 +89,9 @@ def _order_fold(kernel: Kernel, loops: Loops) -> Kernel:
         return kernel
     fold = next((fold for fold in kernel.find(Fold) if fold.loops == loops), None)
     body = in_order(fold.operands) if fold else []
-    if any(isinstance(term, Stage) for term in body):
-        # Fusion counted on each inner stage staying outside the loops that it does not use.
+    if any(isinstance(term, (Stage, Panels)) for term in body):
+        # Fusion counted on each inner stage staying outside the loops that it does not use, and
+        # panels were laid out for this order.
         return kernel
     loads = [term for term in body if isinstance(term, Load)]
     ordered = sorted(loops, key=lambda loop: -distance(loads, loop))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
 from tarry.backends.cpu import jit, kernels, microkernel
@@ -10,16 +11,18 @@ from tarry.backends.cpu.describe import describe
 from tarry.backends.cpu.llvm import Module
 from tarry.backends.cpu.plan import Plan, Sized, plan_kernel
 from tarry.backends.cpu.pool import Pool
+from tarry.backends.cpu.prepacked import PrepackedProgram
 from tarry.backends.cpu.program import CpuProgram
 from tarry.backends.cpu.target import Target, host_target
-from tarry.backends.cpu.tiling import Tile
+from tarry.backends.cpu.tiling import Tile, flattened
 from tarry.backends.facts import ProgramFacts
-from tarry.backends.protocol import CodeStore
+from tarry.backends.protocol import CodeStore, Program
+from tarry.core.dtypes import DType
 from tarry.ir import primitives
 from tarry.ir.graph import Graph
 from tarry.schedule.launch import Launch
 from tarry.schedule.memory import MemoryPlan, lay_out_strip
-from tarry.schedule.scheduler import schedule
+from tarry.schedule.scheduler import Schedule, schedule, schedule_packing
 
 # Kernels kept loaded with no program to hold them. Each takes a few pages.
 LOADED_KERNELS = 1024
@@ -29,24 +32,28 @@ class CpuBackend:
     def __init__(self, store: CodeStore, target: Target | None = None) -> None:
         self._store, self._target = store, target or host_target()
         self._kernel = lru_cache(LOADED_KERNELS)(self._load_kernel)
+        self._packer = lru_cache(LOADED_KERNELS)(lambda each: self._program(schedule_packing(each)))
         self._routine = lru_cache(None)(self._load_routine)
 
     @cached_property
     def _pool(self) -> Pool:
         return Pool(self._store)
 
-    def compile(self, graph: Graph, donated: frozenset[int], fuse: bool) -> CpuProgram:
-        scheduled = schedule(graph, donated, fuse)
-        slots = Slots()
-        calls = [self._call(step, scheduled.memory, slots) for step in scheduled.steps]
+    def compile(self, graph: Graph, donated: frozenset[int], fuse: bool) -> Program:
+        scheduled = self._schedule(graph, donated, fuse)
         scalars = {n.payload: n.dtype for n in graph.nodes if n.primitive is primitives.SCALAR}
-        return CpuProgram(scheduled, calls, slots, scalars, self._pool)
+        program = self._program(scheduled, scalars)
+        packers = [
+            (scheduled.memory.places[each.reads[0]].number, self._packer(each.kernel))
+            for each in scheduled.packings
+        ]
+        return PrepackedProgram(packers, program) if packers else program
 
     def describe(self, graph: Graph, donated: frozenset[int], fuse: bool) -> ProgramFacts:
-        return describe(schedule(graph, donated, fuse), self._target)
+        return describe(self._schedule(graph, donated, fuse), self._target)
 
     def explain(self, graph: Graph, donated: frozenset[int], fuse: bool, stage: str) -> str:
-        scheduled = schedule(graph, donated, fuse)
+        scheduled = self._schedule(graph, donated, fuse)
         plans = {self._plan(each).plan: None for each in scheduled.launches}
         tiles = {plan.product.tile: None for plan in plans if plan.product}
         modules = [
@@ -57,6 +64,16 @@ class CpuBackend:
         return "\n".join(
             texts if stage == "llvm" else (jit.assembly(t, self._target) for t in texts)
         )
+
+    def _schedule(self, graph: Graph, donated: frozenset[int], fuse: bool) -> Schedule:
+        return schedule(graph, donated, fuse, Tile.panel_bytes(self._target))
+
+    def _program(
+        self, scheduled: Schedule, scalars: Mapping[int, DType] | None = None
+    ) -> CpuProgram:
+        slots = Slots()
+        calls = [self._call(step, scheduled.memory, slots) for step in scheduled.steps]
+        return CpuProgram(scheduled, calls, slots, scalars or {}, self._pool)
 
     def _call(self, step: list[Launch], memory: MemoryPlan, slots: Slots) -> Call:
         members = [self._launch(launch, memory, slots) for launch in step]
@@ -79,7 +96,7 @@ class CpuBackend:
         return Call((self._kernel(plan), *routines), tasks, work, scratch, arguments)
 
     def _plan(self, launch: Launch) -> Sized:
-        return plan_kernel(launch.part.kernel if launch.part else launch.kernel, self._target)
+        return plan_kernel(flattened((launch.part or launch).kernel), self._target)
 
     def _load_kernel(self, plan: Plan | StripPlan) -> jit.Library:
         if isinstance(plan, StripPlan):

@@ -30,9 +30,12 @@ _NOT_ARITHMETIC = (primitives.CONVERT, primitives.BITCAST, primitives.SELECT)
 
 def describe(schedule: Schedule, target: Target) -> ProgramFacts:
     written = {array for launch in schedule.launches for array in launch.writes}
+    places = schedule.memory.places
+    # Weights that were laid out ahead are shown as the input that they came from.
+    originals = {packing.writes[0]: packing.reads[0] for packing in schedule.packings}
     inputs = tuple(
-        (place.number, array)
-        for array, place in schedule.memory.places.items()
+        (places[originals.get(array, array)].number, array)
+        for array, place in places.items()
         if place.space == "input" and array not in written
     )
     kernels = tuple(_kernel(launch, schedule, target) for launch in schedule.launches)
@@ -40,8 +43,8 @@ def describe(schedule: Schedule, target: Target) -> ProgramFacts:
 
 
 def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
-    kernel, threads = launch.kernel, options.current().threads
-    sized = plan_kernel(launch.part.kernel if launch.part else kernel, target)
+    kernel, threads = tiling.flattened(launch.kernel), options.current().threads
+    sized = plan_kernel(tiling.flattened((launch.part or launch).kernel), target)
     tasks, strip = sized.tasks, launch.part and launch.part.strip
     if strip:
         tasks = strip.batches * sizes.ceil_divide(strip.rows, strip.height)

@@ -6,22 +6,25 @@ fuses into them. The multiplication between them is `microkernel`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from tarry.backends.cpu.emitter import Emitter, Range
 from tarry.backends.cpu.llvm import Pointer
-from tarry.backends.cpu.tiling import BLOCK_SIDE, Product, Tile
+from tarry.backends.cpu.microkernel import Arguments
+from tarry.backends.cpu.tiling import BLOCK_SIDE, SHORT_TILE, Product, Tile
 from tarry.backends.cpu.vectorise import LARGEST_BODY, Layout
 from tarry.codegen.builder import Value
 from tarry.core import sizes
+from tarry.core.dtypes import int64
 from tarry.core.sizes import Size, Symbol, Variable
-from tarry.schedule.kernel import Apply, Kernel, Load, Result, Store, Term, in_order
+from tarry.schedule.kernel import Apply, Kernel, Load, Panels, Result, Store, Term, in_order
 
 Corner: TypeAlias = Mapping[Symbol, Size]
 
 # The slots of the scratch arrays, which no array of the kernel has.
-_LEFT, _RIGHT, _SUMS = -1, -2, -3
+_LINES, _RUNS, _LEFT, _RIGHT, _SUMS = range(-1, -6, -1)
 # Where the current block begins along each axis.
 _ROW, _COLUMN, _DEPTH, _PANEL = map(Symbol, ("row", "column", "depth", "panel"))
 # The depth of the current block, and the row that the sums in scratch memory begin with.
@@ -42,8 +45,9 @@ def emit_product(
     code, addressing, tile = emitter.code, emitter.addressing, product.tile
     row, column, depth = product.axes
     _, left, right = product.parts(kernel)
-    for slot, offset in zip((_LEFT, _RIGHT, _SUMS), tile.scratch_offsets):
-        emitter.arrays[slot] = (scratch + addressing.index(offset)).of(tile.dtype)
+    for slot, offset in zip((_LINES, _RUNS, _LEFT, _RIGHT, _SUMS), tile.scratch_offsets):
+        dtype = int64 if slot in (_LINES, _RUNS) else tile.dtype
+        emitter.arrays[slot] = (scratch + addressing.index(offset)).of(dtype)
     for loop in kernel.loops:
         if loop not in product.axes:
             addressing.open(loop, ranges[loop].start, Layout())
@@ -56,27 +60,33 @@ def emit_product(
         depths = whole_depth._replace(start=first, stop=(first + block_depth).min(total_depth))
         addressing.bind(_DEPTH, first)
         addressing.bind(_HEIGHT, depths.stop - first)
-        _pack_right(emitter, depths, columns, right, tile)
-        with code.loop(rows.start, rows.stop, tile.strip_rows) as top, emitter.scope():
-            strip = rows._replace(start=top, stop=(top + tile.strip_rows).min(rows.stop))
+        corner: Corner = {row: _ROW, column: _COLUMN, depth: _DEPTH}
+        block, panel_stride, ahead = _right_block(emitter, product, right, depths, columns, corner)
+        _list_runs(emitter, product, left, depths)
+        with _strips(emitter, rows, tile) as strip:
+            top = strip.start
             # With nothing to come back for, every strip uses the same few lines for its sums.
             first_row = (total_depth > block_depth).choose(rows.start, top)
             addressing.bind(_SUMS_ROW, rows.start if product.is_symmetric else first_row)
             addressing.bind(_ROW, top)
             skipped = top - top % tile.columns if product.is_symmetric else code.integer(0)
-            corner: Corner = {row: _ROW, column: _COLUMN, depth: _DEPTH}
             sums = emitter.arrays[_SUMS] + addressing.index((_ROW - _SUMS_ROW) * tile.stride)
-            code.call(
-                multiply,
-                *_left_strip(emitter, product, left, strip, depths, corner),
-                (emitter.arrays[_RIGHT] + skipped * (depths.stop - first)).address,
+            _list_lines(emitter, product, left, strip, depths)
+            arguments = Arguments(
+                emitter.arrays[_LINES].address,
+                emitter.arrays[_RUNS].address,
+                (block + skipped * (depths.stop - first)).address,
+                panel_stride,
                 (sums + skipped).address,
                 strip.stop - top,
                 columns.stop - columns.start - skipped,
                 depths.stop - first,
                 first,
                 *_destination(emitter, kernel.stores[0], product, corner),
+                *_wanted(emitter, kernel, product, corner),
+                strip.stop.equals(rows.stop).choose(ahead, 0),
             )
+            code.call(multiply, *arguments)
             with code.when(depths.stop.equals(total_depth)):
                 if product.is_symmetric:
                     above = Load(tile.dtype, (), column * tile.stride + row, (), _SUMS)
@@ -85,36 +95,100 @@ def emit_product(
                 _finish(emitter, kernel, strip, columns, tile)
 
 
-def _left_strip(
-    emitter: Emitter, product: Product, left: Term, strip: Range, depths: Range, corner: Corner
-) -> tuple[Value, Value]:
-    """The address of a strip of the left factor and the distance between its rows."""
-    addressing, tile = emitter.addressing, product.tile
-    if product.left_stride is not None:
-        assert isinstance(left, Load)
-        start = addressing.index(sizes.substitute(left.index, corner))
-        array = emitter.arrays[left.slot].of(tile.dtype)
-        return (array + start).address, addressing.index(product.left_stride)
-    index = (strip.loop - _ROW) * tile.stride + (depths.loop - _DEPTH)
-    _copy(emitter, strip, depths, [Store(_LEFT, index, left)], tile.lanes)
-    return emitter.arrays[_LEFT].address, addressing.index(tile.stride)
+@contextmanager
+def _strips(emitter: Emitter, rows: Range, tile: Tile) -> Iterator[Range]:
+    """Loop over strips of `rows`. The last takes in any rows too few to fill a tile."""
+    last = (rows.stop - (SHORT_TILE - 1)).max(rows.start + 1)
+    with emitter.code.loop(rows.start, last, tile.strip_rows) as top, emitter.scope():
+        stop = top + tile.strip_rows
+        yield rows._replace(start=top, stop=(stop < last).choose(stop, rows.stop))
+
+
+def _right_block(
+    emitter: Emitter, product: Product, right: Term, depths: Range, columns: Range, corner: Corner
+) -> tuple[Pointer, Value, Value]:
+    """A block in panels, the distance between them, and that to the next block if it exists yet."""
+    code, addressing, tile = emitter.code, emitter.addressing, product.tile
+    height = depths.stop - depths.start
+    if product.panel_stride is None:
+        _pack_right(emitter, depths, columns, right, tile)
+        return emitter.arrays[_RIGHT], height * tile.columns, code.integer(0)
+    assert isinstance(right, Panels)
+    start = addressing.index(sizes.substitute(right.index, corner))
+    stride = addressing.index(product.panel_stride)
+    beside = (columns.stop - columns.start) / tile.columns * stride - depths.start * tile.columns
+    is_deeper = depths.stop < addressing.index(depths.loop.extent)
+    ahead = is_deeper.choose(height * tile.columns, beside)
+    return emitter.arrays[right.slot].of(tile.dtype) + start, stride, ahead
+
+
+def _list_runs(emitter: Emitter, product: Product, left: Term, depths: Range) -> None:
+    code, addressing, runs = emitter.code, emitter.addressing, emitter.arrays[_RUNS]
+    if product.run is None or not product.has_gaps:
+        runs.store(0)
+        (runs + 1).store(depths.stop - depths.start)
+        return
+    assert isinstance(left, Load)
+    row, _, depth = product.axes
+    length = addressing.index(product.run).max(1)
+    origin = addressing.index(sizes.substitute(left.index, {row: 0, depth: _DEPTH}))
+    state = [code.integer(0), depths.start]
+    with code.repeat(state) as again, emitter.scope():
+        entry, start = state
+        addressing.open(depth, start, Layout())
+        place = addressing.index(sizes.substitute(left.index, {row: 0})) - origin
+        stop = (start - start % length + length).min(depths.stop)
+        (runs + entry).store(place - (start - depths.start))
+        (runs + (entry + 1)).store(stop - depths.start)
+        state[:] = entry + 2, stop
+        again.append(stop < depths.stop)
+
+
+def _list_lines(
+    emitter: Emitter, product: Product, left: Term, strip: Range, depths: Range
+) -> None:
+    """Fill the table of a strip's rows, after packing them if they cannot be read in place."""
+    code, addressing, tile = emitter.code, emitter.addressing, product.tile
+    if product.run is None:
+        index = (strip.loop - _ROW) * tile.stride + (depths.loop - _DEPTH)
+        _copy(emitter, strip, depths, [Store(_LEFT, index, left)], tile.lanes)
+        left = Load(tile.dtype, (), index, (), _LEFT)
+    assert isinstance(left, Load)
+    with code.loop(strip.start, strip.stop + tile.rows) as row, emitter.scope():
+        addressing.open(strip.loop, row.min(strip.stop - 1), Layout())
+        start = addressing.index(sizes.substitute(left.index, {depths.loop: _DEPTH}))
+        line = emitter.arrays[left.slot].of(tile.dtype) + start
+        (emitter.arrays[_LINES] + (row - strip.start)).store(line.address)
 
 
 def _destination(
     emitter: Emitter, store: Store, product: Product, corner: Corner
 ) -> tuple[Value, Value]:
-    """Where the strip's results will go, for prefetching: an address and a row stride."""
-    row, column, _ = product.axes
-    stride, dtype = sizes.coefficient_of(store.index, row), store.value.dtype
-    if (
-        stride is None
-        or dtype is not product.tile.dtype
-        or sizes.coefficient_of(store.index, column) != 1
-    ):
+    """Where the strip's results will go, for prefetching."""
+    (row, column, _), dtype = product.axes, store.value.dtype
+    if dtype is not product.tile.dtype or sizes.coefficient_of(store.index, column) != 1:
         return emitter.arrays[_SUMS].address, emitter.code.integer(0)
-    start = emitter.addressing.index(sizes.substitute(store.index, corner))
-    address = (emitter.arrays[store.slot].of(dtype) + start).address
-    return address, emitter.addressing.index(sizes.substitute(stride, corner))
+    return _rows_in(emitter, Load(dtype, (), store.index, (), store.slot), row, corner, 0)
+
+
+def _wanted(
+    emitter: Emitter, kernel: Kernel, product: Product, corner: Corner
+) -> tuple[Value, Value]:
+    """The rows of the left factor that are read after the strip's, for prefetching."""
+    if product.supplier is None:
+        return emitter.arrays[_SUMS].address, emitter.code.integer(0)
+    skipped = product.tile.strip_rows if product.run is None else product.tile.rows
+    return _rows_in(emitter, kernel.find(Load)[product.supplier], product.axes[0], corner, skipped)
+
+
+def _rows_in(
+    emitter: Emitter, load: Load, row: Variable, corner: Corner, skipped: int
+) -> tuple[Value, Value]:
+    """The address of a row some way into the strip, and the bytes from there to the next."""
+    array = emitter.arrays[load.slot].of(load.dtype)
+    indices = (sizes.substitute(load.index, {**corner, row: _ROW + skipped + k}) for k in (0, 1))
+    first, second = ((array + emitter.addressing.index(index)).address for index in indices)
+    return first, second - first
 
 
 def _finish(emitter: Emitter, kernel: Kernel, rows: Range, columns: Range, tile: Tile) -> None:
@@ -122,7 +196,7 @@ def _finish(emitter: Emitter, kernel: Kernel, rows: Range, columns: Range, tile:
     sums = Load(tile.dtype, (), index, (), _SUMS)
     if sizes.coefficient_of(kernel.stores[0].index, rows.loop) == 1:
         # Turn the sums around first, so that the epilogue is generated once and not for a square.
-        index = (columns.loop - _COLUMN) * tile.strip_rows + (rows.loop - _ROW)
+        index = (columns.loop - _COLUMN) * tile.tallest_strip + (rows.loop - _ROW)
         rows, columns = columns, rows
         _copy(emitter, rows, columns, [Store(_LEFT, index, sums)], tile.lanes)
         sums = Load(tile.dtype, (), index, (), _LEFT)

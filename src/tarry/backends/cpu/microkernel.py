@@ -1,98 +1,138 @@
-"""The innermost loops of a matrix product. They are compiled once for each dtype."""
+"""The innermost loops of a matrix product. They are compiled once for each dtype.
+
+The left factor is read where it lies, through two tables: the address of each row, and the runs of
+neighbouring elements that make up a row. A matrix has one run. The window of a convolution has one
+for each of its lines, and so is never copied out.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tarry.backends.cpu.llvm import Function, Module, Pointer
 from tarry.backends.cpu.target import Target
-from tarry.backends.cpu.tiling import Tile
+from tarry.backends.cpu.tiling import SHORT_TILE, Tile
 from tarry.codegen.builder import Value
 from tarry.core.dtypes import int64
 
 MULTIPLY = "multiply"
+_UNROLL = 4
 
 
-class _Rows(NamedTuple):
-    first: Pointer
-    stride: Value | int
+class Arguments(NamedTuple):
+    """For adding the product of a strip of rows and a packed block to the sums, or starting them."""
 
-    def at(self, row: Value | int, column: Value | int = 0) -> _Rows:
-        return _Rows(self.first + self.stride * row + column, self.stride)
+    lines: Value
+    """The table of the rows' addresses. The last is repeated, to fill a tile."""
+    runs: Value
+    """A table of pairs: what to add to a term's number to find it in a row, and the run's end."""
+    right: Value
+    panel_stride: Value
+    sums: Value
+    rows: Value
+    columns: Value
+    depth: Value
+    done: Value
+    """The terms that the sums already hold."""
+    # The rest say only what to prefetch. Their strides are in bytes.
+    results: Value
+    result_stride: Value
+    wanted: Value
+    """As many rows of the left factor as the strip has, which are to be read next."""
+    wanted_stride: Value
+    ahead: Value
+    """Elements from a panel to the one that takes its place in the next block, or zero."""
 
 
 def generate(tile: Tile, target: Target) -> Module:
-    """Add the product of a strip of rows and a packed block to the sums, or start them.
-
-    The arguments are the left rows and their stride, the block, the sums, the numbers of rows,
-    columns and terms, the terms added before, and rows to prefetch with their stride.
-    """
     module = Module(target)
-    code = module.function(MULTIPLY, [int64] * 10)
-    left_at, left_stride, right_at, sums_at, rows, columns, depth, done, *wanted = code.parameters
-    left = _Rows(code.pointer(left_at, tile.dtype), left_stride)
-    sums = _Rows(code.pointer(sums_at, tile.dtype), tile.stride)
-    results = _Rows(code.pointer(wanted[0], tile.dtype), wanted[1])
-    right = code.pointer(right_at, tile.dtype)
+    code = module.function(MULTIPLY, [int64] * len(Arguments._fields))
+    given = Arguments(*code.parameters)
 
     # Whole panels, then any last columns that one vector holds.
-    wide = columns + (tile.columns - tile.lanes - 1)
+    wide = given.columns + (tile.columns - tile.lanes - 1)
     wide -= wide % tile.columns
+    # Short tiles are as fast as tall ones, so a tall one is given up if that lets them end evenly.
+    grain = math.gcd(tile.rows, SHORT_TILE)
+    rows = (given.rows + (grain - 1)) & -grain
+    tall = rows - rows % tile.rows
+    tall = ((rows - tall) % SHORT_TILE).equals(0).choose(tall, (tall - tile.rows).max(0))
 
-    def multiply(shape: Tile, row: Value, column: Value) -> None:
-        for each in range(shape.rows):
-            results.at(row + each, column).first.prefetch()
-        # Each panel in turn prefetches one of the next tile's rows.
-        following = left.at(row + shape.rows + column / tile.columns % shape.rows).first
-        panel = _Rows(right + column * depth, tile.columns)
-        unroll = 4 if shape.rows == tile.rows else 1
-        _multiply_tile(
-            code, shape, left.at(row), panel, sums.at(row, column), depth, done, unroll, following
-        )
-
-    start = code.integer(0)
-    for height in (tile.rows, 4, 2, 1):
-        stop = rows - (rows - start) % height
+    for height, start, stop in ((tile.rows, 0, tall), (SHORT_TILE, tall, rows)):
         # The tile's rows stay in the L1 cache while every panel of the block streams past.
         with code.loop(start, stop, height) as row:
             with code.loop(0, wide, tile.columns) as column:
-                multiply(tile._replace(rows=height), row, column)
-            with code.when(wide < columns):
-                multiply(tile._replace(rows=height, vectors=1), row, wide)
-        start = stop
+                _multiply_tile(code, given, tile, tile._replace(rows=height), row, column)
+            with code.when(wide < given.columns):
+                _multiply_tile(code, given, tile, tile._replace(rows=height, vectors=1), row, wide)
     code.finish(rows)
     return module
 
 
 def _multiply_tile(
-    code: Function,
-    tile: Tile,
-    left: _Rows,
-    panel: _Rows,
-    sums: _Rows,
-    depth: Value,
-    done: Value,
-    unroll: int,
-    following: Pointer,
+    code: Function, given: Arguments, whole: Tile, tile: Tile, row: Value, column: Value
 ) -> None:
-    rows, parts, lanes = range(tile.rows), range(tile.vectors), tile.lanes
-    homes = [sums.at(row, part * lanes).first for row in rows for part in parts]
-    totals = [code.splat(code.constant(0, tile.dtype), lanes)] * len(homes)
-    with code.when(done > 0, totals):
+    dtype, rows, parts, lanes = tile.dtype, range(tile.rows), range(tile.vectors), tile.lanes
+    sums = code.pointer(given.sums, dtype) + (row * whole.stride + column)
+    homes = [sums + (each * whole.stride + part * lanes) for each in rows for part in parts]
+    totals = [code.splat(code.constant(0, dtype), lanes)] * len(homes)
+    with code.when(given.done > 0, totals):
         totals[:] = [home.load(lanes) for home in homes]
+    with code.hoisting():
+        for each in rows:
+            result = code.pointer(given.results + (row + each) * given.result_stride, dtype)
+            (result + column).prefetch()
+        panel = code.pointer(given.right, dtype) + column / whole.columns * given.panel_stride
+        streams = _streams(code, given, whole, row, column, panel)
+    table, runs = code.pointer(given.lines, int64) + row, code.pointer(given.runs, int64)
 
-    lines, start = [left.at(row).first for row in rows], code.integer(0)
-    for step in dict.fromkeys((unroll, 1)):
-        stop = depth & -step
-        with code.loop(start, stop, step, totals) as first:
-            if step > 1 and tile.vectors > 1:
-                (following + first).prefetch()
-            for k in (first + each for each in range(step)):
-                columns = [panel.at(k, part * lanes).first.load(lanes) for part in parts]
-                for row in rows:
-                    factor = code.splat((lines[row] + k).load(), lanes)
-                    for cell, column in enumerate(columns, row * tile.vectors):
-                        totals[cell] = factor.multiply_add(column, totals[cell])
-        start = stop
-    for home, total in zip(homes, totals):
+    def step(lines: list[Pointer], k: Value) -> None:
+        columns = [(panel + (k * whole.columns + part * lanes)).load(lanes) for part in parts]
+        for each in rows:
+            factor = code.splat((lines[each] + k).load(), lanes)
+            for cell, vector in enumerate(columns, each * tile.vectors):
+                totals[cell] = factor.multiply_add(vector, totals[cell])
+
+    state = [code.integer(0), code.integer(0), *totals]
+    with code.repeat(state) as again:
+        run, start, *totals[:] = state
+        offset, stop = (runs + run).load(), (runs + (run + 1)).load()
+        lines = [code.pointer((table + each).load(), dtype) + offset for each in rows]
+        if tile.vectors > 1:
+            middle = stop - ((stop - start) & _UNROLL - 1)
+            with code.loop(start, middle, _UNROLL, totals) as first:
+                for stream, pace in streams:
+                    (stream + first * pace).prefetch()
+                for each in range(_UNROLL):
+                    step(lines, first + each)
+            start = middle
+        with code.loop(start, stop, 1, totals) as k:
+            step(lines, k)
+        state[:] = [run + 2, stop, *totals]
+        again.append(stop < given.depth)
+    for home, total in zip(homes, state[2:]):
         home.store(total)
+
+
+def _streams(
+    code: Function, given: Arguments, tile: Tile, row: Value, column: Value, panel: Pointer
+) -> list[tuple[Pointer, Value]]:
+    """Two stretches for a tile to prefetch as it goes: each start, and elements for each term.
+
+    The first panels share out the wanted rows. With few panels each stream takes several, which
+    works because such a block is as deep as it can be, and so its rows are usually adjacent.
+    """
+    panels = ((given.columns + (tile.columns - 1)) / tile.columns).max(1)
+    share = (panels + (tile.rows // 2 - 1)) / panels
+    first = column / tile.columns * 2 * share
+    pace = (first < tile.rows).choose(share, 0)
+    wanted = given.wanted + (row + first.min(tile.rows - 2)) * given.wanted_stride
+    # The tiles of a strip take turns with the lines of the next panel.
+    upcoming = panel + (given.ahead + row / tile.rows % _UNROLL * tile.columns)
+    is_idle = given.ahead.equals(0)
+    second = is_idle.choose(wanted + share * given.wanted_stride, upcoming.address)
+    return [
+        (code.pointer(wanted, tile.dtype), pace),
+        (code.pointer(second, tile.dtype), is_idle.choose(pace, tile.columns)),
+    ]

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tarry.backends.cpu.abstraction import Abstraction
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.vectorise import Layout, layout_of
 from tarry.core import sizes
-from tarry.core.dtypes import DType
-from tarry.core.sizes import Size, Symbol, Variable
-from tarry.schedule.indexing import longest, symbols_that_vary, trips, typical, variables_of
-from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Store, Term
+from tarry.core.dtypes import DType, uint8
+from tarry.core.sizes import Operation, Size, Symbol, Variable
+from tarry.schedule.indexing import (
+    longest,
+    symbols_that_vary,
+    trips,
+    typical,
+    variable,
+    variables_of,
+)
+from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Panels, Store, Term, in_order
+from tarry.schedule.loops import magnitude
 from tarry.schedule.memory import aligned
 
 THREADS = Symbol("threads", 1, hint=2)
@@ -23,9 +33,11 @@ RIGHT_BLOCK_BYTES = 1 << 18
 BLOCK_SIDE = 512
 # The most rows in a task: enough that packing the block is a small part of it.
 BLOCK_ROWS = 1024
-# Rows for which the result is computed transposed, when that saves packing a factor.
-FEW_ROWS = 64
+# How many times as much an element of the right factor costs to pack as any other costs to turn.
+PACKING_COST = 1
 FEWEST_BATCHES = 4
+# The rows of the tile that finishes a strip: the fewest that keep the multipliers busy.
+SHORT_TILE = 4
 # Products below which a second thread costs more than it saves.
 SERIAL_PRODUCTS = 1 << 18
 
@@ -44,6 +56,11 @@ class Tile(NamedTuple):
         rows, vectors = (8, 3) if target.vector_registers == 32 else (6, 2)
         return Tile(dtype, rows, vectors, target.vector_bits // dtype.bits)
 
+    @staticmethod
+    def panel_bytes(target: Target) -> int:
+        """The width of a tile, which is the same for every dtype."""
+        return Tile.for_target(uint8, target).columns
+
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
@@ -52,6 +69,10 @@ class Tile(NamedTuple):
     def strip_rows(self) -> int:
         """Rows that are multiplied and finished together: whole tiles, and whole squares."""
         return math.lcm(self.rows, min(self.lanes, 16))
+
+    @property
+    def tallest_strip(self) -> int:
+        return self.strip_rows + 2 * SHORT_TILE
 
     @property
     def block_columns(self) -> int:
@@ -63,19 +84,26 @@ class Tile(NamedTuple):
         return self.block_columns + 64 // self.dtype.itemsize
 
     @property
-    def scratch_offsets(self) -> tuple[Size, Size, Size]:
-        """The bytes before a packed strip of the left factor, the right block, and the sums."""
-        left = aligned(self.strip_rows * self.stride * self.dtype.itemsize)
-        right = aligned(RIGHT_BLOCK_BYTES + BLOCK_SIDE * self.columns * self.dtype.itemsize)
-        return 0, left, left + right
+    def scratch_offsets(self) -> list[Size]:
+        """The bytes before the tables of lines and runs, the packed factors, and the sums."""
+        lines, runs = 8 * (self.tallest_strip + self.rows), 16 * (BLOCK_SIDE + 1)
+        left = self.tallest_strip * self.stride * self.dtype.itemsize
+        right = RIGHT_BLOCK_BYTES + BLOCK_SIDE * self.columns * self.dtype.itemsize
+        return list(accumulate(map(aligned, (lines, runs, left, right)), initial=0))
 
 
 class Product(NamedTuple):
     axes: Loops
     """The loops along the rows, along the columns, and through the depth."""
     tile: Tile
-    left_stride: Size | None = None
-    """The distance between the left factor's rows, if it can be read where it lies."""
+    run: Size | None = None
+    """How many neighbours in depth are neighbours in memory, if the left factor is read in place."""
+    has_gaps: bool = False
+    """Whether that is less than the whole depth."""
+    supplier: int | None = None
+    """Which of the kernel's loads to prefetch the left factor's next rows from."""
+    panel_stride: Size | None = None
+    """The distance between the right factor's panels, if it is already laid out in them."""
     block_depth: Size = 0
     is_symmetric: bool = False
     """Whether the sums below the diagonal are copied from those above it."""
@@ -87,11 +115,43 @@ class Product(NamedTuple):
         return (fold, left, right) if self.axes[0] in left.variables else (fold, right, left)
 
     def abstracted(self, abstract: Abstraction) -> Product:
+        run, panel_stride, block_depth = (
+            None if size is None else abstract.new(size)
+            for size in (self.run, self.panel_stride, self.block_depth)
+        )
+        assert block_depth is not None
         return self._replace(
             axes=abstract.loops(self.axes),
-            left_stride=None if self.left_stride is None else abstract.new(self.left_stride),
-            block_depth=abstract.new(self.block_depth),
+            run=run,
+            panel_stride=panel_stride,
+            block_depth=block_depth,
         )
+
+
+@lru_cache(maxsize=1024)
+def flattened(kernel: Kernel) -> Kernel:
+    """A convolution as a matrix product, with one loop for its positions and one for its taps."""
+    folds = kernel.find(Fold)
+    if len(folds) != 1 or not (folds[0].is_convolution and folds[0].is_matrix_product):
+        return kernel
+    (fold,) = folds
+    image, weight = fold.operands[0].operands
+    positions = tuple(loop for loop in kernel.loops if loop in image.variables - weight.variables)
+    for nest, loops in ((fold.loops, fold.loops), (kernel.loops, positions)):
+        if len(loops) > 1:
+            flat = variable(loops[0].name, sizes.product(loop.extent for loop in loops))
+            strides = sizes.row_major_strides(tuple(loop.extent for loop in loops))
+            # With no modulo, the digits add up to the flat loop again wherever memory is dense.
+            counts = [0, *(flat // stride for stride in strides)]
+            digits: dict[Symbol, Size] = {
+                loop: count - outer * loop.extent
+                for loop, (outer, count) in zip(loops, pairwise(counts))
+            }
+            merged = tuple(
+                flat if each is loops[0] else each for each in nest if each not in loops[1:]
+            )
+            kernel = kernel.with_loops(nest, merged, digits)
+    return kernel
 
 
 def find_product(kernel: Kernel, target: Target) -> Product | None:
@@ -113,36 +173,74 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
 
     row, column = sorted((max(side, key=merit) for side in sides), key=merit)
     (depth,), tile = folds[0].loops, Tile.for_target(folds[0].dtype, target)
+    panel_stride = None
+    if isinstance(weight := folds[0].operands[0].operands[1], Panels) and weight.width > 1:
+        row, column = (max(side, key=merit) for side in sides)
+        first_panel, second = (
+            sizes.substitute(weight.index, {column: at}) for at in (0, weight.width)
+        )
+        panel_stride = second - first_panel
+        assert weight.width == tile.columns and weight.stride(depth) == weight.width
     _, left, right = Product((row, column, depth), tile).parts(kernel)
     # With few rows, packing a large right factor costs more than turning the result around.
-    is_flat = typical(row.extent) <= min(
-        FEW_ROWS, typical(depth.extent) // 2, typical(column.extent) // 2
-    )
-    if is_flat and _row_stride(right, column, depth) is not None:
+    rows, columns, terms = (typical(loop.extent) for loop in (row, column, depth))
+    is_flat = rows * (terms + columns) <= PACKING_COST * columns * terms
+    if is_flat and panel_stride is None and _supplier(right, column, depth) is not None:
         row, column, left, right = column, row, right, left
 
-    stride = _row_stride(left, row, depth)
+    run = _run(left, depth)
+    has_gaps = run is not None and isinstance(left, Load) and left.stride(depth) != 1
     # A factor that has to be packed is packed again for each block of columns: widen those.
-    deepest = BLOCK_SIDE // (2 if stride is None or tile.dtype.itemsize > 4 else 1)
-    if stride is not None and typical(column.extent) <= tile.columns:
-        # With one panel nothing is reused from L1, and whole rows stream best.
-        deepest = (
-            RIGHT_BLOCK_BYTES // tile.dtype.itemsize // tile.columns // tile.lanes * tile.lanes
-        )
+    deepest = BLOCK_SIDE // (2 if run is None or tile.dtype.itemsize > 4 else 1)
+    if run is not None and not has_gaps and typical(column.extent) <= 2 * tile.columns:
+        # With so few panels little is reused from L1, and whole rows stream best.
+        width = -(-typical(column.extent) // tile.columns) * tile.columns
+        deepest = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // width // tile.lanes * tile.lanes
     is_symmetric = _is_symmetric(kernel, left, right, row, column, tile)
     if is_symmetric:
         fitting = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // typical(column.extent)
         deepest = min(deepest, fitting - fitting % tile.lanes)
     block_depth, _ = _even_block(longest(depth), deepest, tile.lanes)
-    return Product((row, column, depth), tile, stride, block_depth, is_symmetric)
+    source = None if has_gaps else _supplier(left, row, depth)
+    supplier = None if source is None else kernel.find(Load).index(source)
+    return Product(
+        (row, column, depth), tile, run, has_gaps, supplier, panel_stride, block_depth, is_symmetric
+    )
 
 
-def _row_stride(factor: Term, row: Variable, depth: Variable) -> Size | None:
-    """The distance between a factor's rows, if it is plain memory that is contiguous in depth."""
-    if not isinstance(factor, Load) or factor.lookups or factor.stride(depth) != 1:
+def _supplier(factor: Term, row: Variable, depth: Variable) -> Load | None:
+    """The load that supplies a factor, if its rows lie along the depth, plain or bit-packed."""
+    loads = [
+        term
+        for term in in_order([factor])
+        if isinstance(term, Load) and not term.lookups and {row, depth} <= term.variables
+    ]
+
+    def reach(load: Load, loop: Variable) -> int:
+        near, far = (sizes.substitute(load.index, {row: 0, depth: 0, loop: at}) for at in (0, 256))
+        return magnitude(far - near)
+
+    along = [load for load in loads if reach(load, depth) <= 256]
+    return max(along, key=lambda load: reach(load, depth)) if 0 < len(along) == len(loads) else None
+
+
+def _run(factor: Term, depth: Variable) -> Size | None:
+    """The length of the stretches in which a factor is plain memory, alike in every row."""
+    if not isinstance(factor, Load) or factor.lookups:
         return None
-    stride = factor.stride(row)
-    return None if stride is None or symbols_that_vary(stride) else stride
+    divisors = []
+    rest = factor.index - depth
+    for atoms, _ in sizes.terms_of(rest):
+        varying = [atom for atom in atoms if symbols_that_vary(atom)]
+        if any(depth in atom.symbols for atom in varying):
+            jump, *others = varying
+            if others or not isinstance(jump, Operation) or jump.name != "div":
+                return None
+            if jump.left is not depth or symbols_that_vary(jump.right):
+                return None
+            divisors.append(jump.right)
+    run = min(divisors, key=typical, default=longest(depth))
+    return run if all(sizes.exact_quotient(each, run) is not None for each in divisors) else None
 
 
 def _is_symmetric(
@@ -209,6 +307,6 @@ def arrange(
     layouts[depth] = layout_of(depth, tile.lanes)
     # Sums that are finished in one pass need only the room of a strip.
     is_one_pass = not product.is_symmetric and sizes.at_most(depth.extent, product.block_depth)
-    summed_rows = tile.strip_rows + (0 if is_one_pass else BLOCK_ROWS)
+    summed_rows = tile.tallest_strip + (0 if is_one_pass else BLOCK_ROWS)
     scratch = tile.scratch_offsets[-1] + aligned(summed_rows * tile.stride * tile.dtype.itemsize)
     return layouts, blocks, products // tile.lanes, scratch
