@@ -21,14 +21,16 @@ class Buffer:
     memory to writes clears it.
     """
 
-    __slots__ = ("_owner", "address", "derived", "error", "nbytes")
+    __slots__ = ("_owner", "address", "derived", "error", "is_owned", "nbytes")
 
     def __init__(self, address: int, nbytes: int, owner: Block | NDArray[Any] | None) -> None:
         self.address = address
         self.nbytes = nbytes
         self.error: Exception | None = None
         self.derived: dict[Any, Any] | None = None
-        self._owner = owner
+        self.is_owned = type(owner) is Block
+        """Whether the memory is ours to overwrite once this value is dead."""
+        self._owner: Any = owner
 
     @staticmethod
     def allocate(nbytes: int) -> Buffer:
@@ -59,15 +61,10 @@ class Buffer:
         assert array.flags.c_contiguous and array.flags.aligned
         return Buffer(array.ctypes.data, array.nbytes, array)
 
-    @property
-    def is_owned(self) -> bool:
-        """Whether the memory is ours to overwrite once this value is dead."""
-        return type(self._owner) is Block
-
     def surrender(self, error: Exception) -> Buffer:
         """Move the memory to a new buffer. Reading this one raises `error` from now on."""
         self.error, self.derived = error, None
-        owner, self._owner = self._owner, None
+        owner, self._owner, self.is_owned = self._owner, None, False
         return Buffer(self.address, self.nbytes, owner)
 
     def array(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
@@ -88,7 +85,7 @@ class Buffer:
         data = (self.address, False)
         return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}
 
-    # The defaults outlive the module's globals, which are cleared as the interpreter exits.
-    def __del__(self, pool: Pool = pool, block_type: type[Block] = Block) -> None:
-        if isinstance(self._owner, block_type):
+    # The default outlives the module's globals, which are cleared as the interpreter exits.
+    def __del__(self, pool: Pool = pool) -> None:
+        if self.is_owned:
             pool.give_back(self._owner)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, get_args
 
 from tarry.core.device import CPU, Device
@@ -27,7 +28,14 @@ class Options(NamedTuple):
     capture_source: bool = True
 
     def changed(self, changes: Changes) -> Options:
-        return self._replace(**{name: _checked(name, value) for name, value in changes.items()})
+        checked = {name: _checked(name, value) for name, value in changes.items()}
+        return _interned(self._replace(**checked))
+
+
+@lru_cache(maxsize=256)
+def _interned(settings: Options) -> Options:
+    """One object for equal settings, so that caches can go by its id."""
+    return settings
 
 
 class Changes(TypedDict, total=False):
@@ -75,7 +83,7 @@ def _from_environment() -> Options:
         device = Device.of(os.environ.get("TARRY_DEVICE", "").strip().lower() or CPU)
     except DeviceError as error:
         raise DeviceError(f"TARRY_DEVICE is wrong: {error.message}") from None
-    return Options(threads=threads, device=device)
+    return _interned(Options(threads=threads, device=device))
 
 
 # Read from the environment at first use, so that a bad variable does not break `import tarry`.

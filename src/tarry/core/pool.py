@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import threading
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,8 @@ SLAB_BLOCKS = range(1 << 17, 1 << 22) if hasattr(mmap, "MADV_HUGEPAGE") else ran
 SLAB_BYTES = 1 << 26
 
 
-class Block(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Block:
     address: int
     capacity: int
     memory: NDArray[np.uint8] | _Stretch
@@ -90,9 +91,9 @@ class Pool:
 
     def give_back(self, block: Block) -> None:
         capacity = block.capacity
-        if capacity > self._limit:
-            return
         if self._idle_bytes + capacity > self._limit:
+            if capacity > self._limit:
+                return
             # What fills the pool belongs to an earlier phase of the program: start afresh.
             self._idle, self._idle_bytes = {}, 0
         self._idle.setdefault(capacity, []).append(block)

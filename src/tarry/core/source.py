@@ -67,12 +67,20 @@ class Source(NamedTuple):
         return str(self)
 
 
+# The last place that was noted at each offset. Hashing a code object would cost more than it saves.
+_recent: dict[int, Source] = {}
+
+
 def here(depth: int = 1) -> Source | None:
     """The innermost call from outside Tarry, looking outwards from `depth` frames up."""
     frame: FrameType | None = sys._getframe(depth)
     while frame is not None:
-        code = frame.f_code
+        code, offset = frame.f_code, frame.f_lasti
+        source = _recent.get(offset)
+        if source is not None and source.code is code:
+            return source
         if not code.co_filename.startswith(_NOT_THE_USERS):
-            return tuple.__new__(Source, (code, frame.f_lasti))
+            source = _recent[offset] = tuple.__new__(Source, (code, offset))
+            return source
         frame = frame.f_back
     return None

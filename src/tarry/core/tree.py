@@ -7,6 +7,7 @@ Tuples, named tuples, lists, dicts and dataclasses are containers. So is an obje
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
@@ -124,6 +125,8 @@ def _flatten(
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    if structure is not None and structure[0] is tuple and not any(structure[2]):
+        return tuple(itertools.islice(leaves, len(structure[2])))
     return _unflatten(structure, iter(leaves))
 
 

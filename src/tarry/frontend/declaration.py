@@ -12,6 +12,7 @@ from tarry.core import dtypes
 from tarry.core.dtypes import DType
 from tarry.core.errors import DTypeError
 from tarry.frontend import importing, naming, record, suggestions
+from tarry.frontend.replay import replayed
 from tarry.frontend.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -112,7 +113,9 @@ def operation(
 
         package = function.__module__.split(".")[1]
         key = name if package == "frontend" else f"{package}.{name}"
-        declared = REGISTRY[key] = Operation(checked, allowed, promotes)
-        return cast(Function, checked)
+        # A random operation, for one, depends on more than its arguments.
+        public = replayed(checked) if package == "frontend" else checked
+        declared = REGISTRY[key] = Operation(public, allowed, promotes)
+        return cast(Function, public)
 
     return declare

@@ -25,6 +25,7 @@ from tarry.frontend import (
 )
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
+from tarry.frontend.replay import replayed
 from tarry.frontend.storage import element_of, fit, is_static, static
 from tarry.frontend.symbolic import exposed
 from tarry.frontend.tensor import Tensor
@@ -367,6 +368,10 @@ def put(x: Tensor, key: Any, value: Any, adds: bool = False) -> None:
         record.writable(target)
     else:
         mapping.assign(target, _without_leading_units(value, target.ndim))
+
+
+put_unrelated = replayed(put)
+"""`put`, for a value that is not in the storage of `x`."""
 
 
 @operation(x=ALL, indices=INTEGERS)

@@ -317,7 +317,7 @@ def flip(x: Tensor, /, axis: Axes = None) -> Tensor:
 
 
 def _part(x: Tensor, axis: int, index: Any) -> Tensor:
-    return indexing.get(x, (*[slice(None)] * axis, index, ...))
+    return x[(*[slice(None)] * axis, index, ...)]
 
 
 @operation(x=ALL, names=naming.kept)

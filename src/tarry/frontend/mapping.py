@@ -10,7 +10,7 @@ from tarry.core.dtypes import NATIVE, DType, bool_
 from tarry.core.errors import DTypeError, ShapeError, TraceError
 from tarry.core.options import current
 from tarry.frontend import broadcasting, importing, naming, record, views
-from tarry.frontend.storage import active_recording, resolve, static
+from tarry.frontend.storage import active_recording, improvise, resolve, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, primitives
 from tarry.ir.node import Node
@@ -150,7 +150,9 @@ def resize(out: Tensor, value: Tensor) -> None:
     order = broadcasting.order_of([value], value.ndim)
     blank = build.constant(0, broadcasting.reordered(value._shape, order), cell.node.dtype)
     made = broadcasting.restored(record.result(blank, out.device, out.dtype), order)
-    out._storage, out._view, out._shape, out._names = made._storage, made._view, made._shape, None
+    out._storage, out._view, out._shape = made._storage, made._view, made._shape
+    out._names = out._form = None
+    improvise()
 
 
 def deliver(value: Tensor, out: Tensor | None, *, resizes: bool = True) -> Tensor:

@@ -15,6 +15,9 @@ from tarry.core.source import PACKAGE_FOLDER, here
 from tarry.frontend import record, storage, views
 from tarry.frontend.storage import Storage, resolve, static
 from tarry.frontend.tensor import Tensor
+from tarry.ir.primitives import DATA
+
+_are_tensors = frozenset({Tensor}).issuperset
 
 
 def has_no_value(x: Tensor) -> bool:
@@ -70,6 +73,7 @@ def to_numpy(x: Tensor, action: str = "read a tensor") -> NDArray[Any]:
 
 def known_values(x: Tensor) -> NDArray[Any] | None:
     """The elements of `x`, if they can be had without computing anything."""
+    storage.improvise()
     cell = resolve(x._storage)
     if storage.is_pending(cell) or cell.node.payload.error is not None or has_no_value(x):
         return None
@@ -128,6 +132,8 @@ def _abridged(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def tensors_in(trees: Sequence[Any]) -> list[Tensor]:
+    if len(trees) == 1 and type(trees[0]) is tuple and _are_tensors(map(type, trees[0])):
+        return list(trees[0])
     return [leaf for leaf in tree.leaves(trees) if isinstance(leaf, Tensor)]
 
 
@@ -142,12 +148,22 @@ def eval(*trees: Any) -> None:
     if len(trees) == 1 and type(trees[0]) is Tensor:
         eval_one(trees[0])
     elif storage.active_recording() is None and not storage.is_paused():
-        storage.settle([resolve(x._storage) for x in tensors_in(trees)])
+        pending = []
+        for x in tensors_in(trees):
+            cell = x._storage
+            if cell.recording is not None or cell.node.primitive is not DATA:
+                pending.append(resolve(cell))
+        if pending:
+            storage.settle(pending)
 
 
 def eval_one(x: Tensor) -> None:
-    if storage.active_recording() is None and not storage.is_paused():
-        storage.settle_one(resolve(x._storage))
+    cell = x._storage
+    if storage.active_recording() is None:
+        if cell.recording is not None and not storage.is_paused():
+            resolve(cell)
+        if cell.node.primitive is not DATA:
+            storage.settle_one(cell)
 
 
 def sync() -> None:

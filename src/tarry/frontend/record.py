@@ -17,7 +17,7 @@ from tarry.core.dtypes import DType, bool_, float32, float64
 from tarry.core.errors import ArgumentError, DeviceError, DTypeError, Origin, RangeError
 from tarry.core.options import current
 from tarry.core.sizes import Shape
-from tarry.core.source import here
+from tarry.core.source import Source, here
 from tarry.frontend import symbolic, views
 from tarry.frontend.layout import Layout
 from tarry.frontend.storage import (
@@ -26,6 +26,7 @@ from tarry.frontend.storage import (
     Storage,
     active_recording,
     changed,
+    improvise,
     overwrite,
     resolve,
     static,
@@ -34,7 +35,7 @@ from tarry.frontend.tensor import Tensor
 from tarry.frontend.views import Step, View, Window
 from tarry.ir import build
 from tarry.ir.node import Node
-from tarry.ir.primitives import CONVERT
+from tarry.ir.primitives import CONVERT, PARAMETER
 
 _new = object.__new__
 
@@ -49,8 +50,10 @@ def convert(node: Node, dtype: DType) -> Node:
             f"converting {node.dtype} to {dtype} would drop the imaginary part: take ty.real or "
             "ty.abs first"
         )
-    if dtype.is_narrow_float and node.primitive is CONVERT and node.dtype in (float32, float64):
-        for operand in node.operands:
+    if dtype.is_narrow_float and node.dtype in (float32, float64):
+        if node.primitive is PARAMETER:
+            improvise()
+        for operand in node.operands if node.primitive is CONVERT else ():
             if operand.dtype is dtype:
                 return operand
     return build.convert(node, dtype)
@@ -80,11 +83,16 @@ def read(x: Tensor, dtype: DType | None = None) -> Node:
     return node if dtype is None else convert(node, dtype)
 
 
-def tensor_on(storage: Storage, view: View, frames: int = 2) -> Tensor:
+def tensor_on(storage: Storage, view: View) -> Tensor:
+    return tensor_from(here(2) if current().capture_source else None, storage, view)
+
+
+def tensor_from(source: Source | None, storage: Storage, view: View) -> Tensor:
     x = _new(Tensor)
-    x._storage, x._view, x.name, x._names = storage, view, None, None
+    x._storage, x._view = storage, view
+    x.name = x._names = x._form = None
     x._shape = view[-1].shape if view else storage.node.shape
-    x._source = here(frames) if current().capture_source else None
+    x._source = source
     return x
 
 
@@ -97,7 +105,7 @@ def result(node: Node, device: Device, dtype: DType | None = None, frames: int =
     x = _new(Tensor)
     x._storage = storage = Storage(node, dtype or node.dtype, device, recording)
     x._view, x._shape = (), node.shape
-    x.name = x._names = None
+    x.name = x._names = x._form = None
     x._source = source = here(frames) if options.capture_source else None
     if node.source is None:
         node.source = source
@@ -117,6 +125,7 @@ def viewed(x: Tensor, step: Step) -> Tensor:
 
 def as_part(x: Tensor) -> Tensor:
     """A fresh real or imaginary part, made to refuse writes."""
+    improvise()
     parts.add(x._storage)
     return viewed(x, views.sealed(x._shape))
 

@@ -43,6 +43,10 @@ MAX_LADEN_DEPTH = 32
 # as a traceback, and is given a copy so that it stops hurrying other work.
 MAX_RESULTS_ON_LOAN = 32
 
+# Dead entries that a thread's list of pending storages may gain. Being few, they stay in the
+# processor's cache and set off no garbage collection.
+SLACK = 128
+
 
 class Storage:
     """A value that writes replace. The node's dtype may be narrower than the one the user sees."""
@@ -104,7 +108,7 @@ class SharedStorage(Storage):
         memory = self.memory
         if memory is None:
             return cast(Node, _own_node.__get__(self))
-        loan, loans = Loan(memory.ctypes.data, memory.nbytes, memory), _pending.loans
+        loan, loans = Loan(memory.ctypes.data, memory.nbytes, memory), _thread.pending.loans
         loans[weakref.ref(loan, loans.pop)] = 0
         return build.data(loan, memory.shape, self.dtype)
 
@@ -231,18 +235,19 @@ def resolve(storage: Storage) -> Storage:
     return shadow
 
 
-class _Pending(threading.local):
-    """The storages that this thread has left unevaluated, held weakly."""
+class _Pending:
+    """The storages that one thread has left unevaluated, held weakly."""
 
     def __init__(self) -> None:
         self.references: list[weakref.ref[Storage]] = []
-        self.limit = 1024
+        self.limit = SLACK
         self.imported_bytes = 0
         self.results = 0
         self.flushed_at: Source | None = None
         self.loans: dict[weakref.ref[Loan], int] = {}
         """The loans that are out, and how many results each has seen made."""
         self.is_paused = False
+        self.improvisations = 0
         self.made: list[Storage] | None = None
 
     def prune(self) -> list[Storage]:
@@ -250,11 +255,16 @@ class _Pending(threading.local):
         alive = dict.fromkeys(filter(None, map(operator.call, self.references)))
         kept = [each for each in alive if is_pending(each) or each.node.payload.error]
         self.references = list(map(weakref.ref, kept))
-        self.limit = 1024 + 2 * len(kept)
+        self.limit = SLACK + 2 * len(kept)
         return kept
 
 
-_pending = _Pending()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.pending = _Pending()
+
+
+_thread = _Thread()
 
 
 def is_pending(storage: Storage) -> bool:
@@ -263,17 +273,31 @@ def is_pending(storage: Storage) -> bool:
 
 def imported(nbytes: int) -> None:
     """Note that host data has been copied in, which pending work may come to hold."""
-    _pending.imported_bytes += nbytes
+    _thread.pending.imported_bytes += nbytes
 
 
 @contextmanager
 def paused() -> Iterator[None]:
     """Compute nothing unasked, while a user's scalar function runs on stand-ins."""
-    before, _pending.is_paused = _pending.is_paused, True
+    before, _thread.pending.is_paused = _thread.pending.is_paused, True
     try:
         yield
     finally:
-        _pending.is_paused = before
+        _thread.pending.is_paused = before
+
+
+def improvise() -> None:
+    """Note that the operation in progress does what no rehearsal on stand-ins would show."""
+    _thread.pending.improvisations += 1
+
+
+@contextmanager
+def rehearsal() -> Iterator[Callable[[], bool]]:
+    """Pause for an operation on stand-ins. Gives a test of whether it has kept from improvising."""
+    pending = _thread.pending
+    before = pending.improvisations
+    with paused():
+        yield lambda: pending.improvisations == before
 
 
 _companions: weakref.WeakKeyDictionary[Storage, tuple[weakref.ref[Storage], ...]] = (
@@ -284,15 +308,16 @@ _companions: weakref.WeakKeyDictionary[Storage, tuple[weakref.ref[Storage], ...]
 @contextmanager
 def together() -> Iterator[None]:
     """Whenever one of the results made in this block is computed, compute them all at once."""
-    if _pending.is_paused:
+    improvise()
+    if _thread.pending.is_paused:
         yield
         return
     with paused():
-        _pending.made = made = list[Storage]()
+        _thread.pending.made = made = list[Storage]()
         try:
             yield
         finally:
-            _pending.made = None
+            _thread.pending.made = None
     if len(made) > 1:
         _companions.update(dict.fromkeys(made, tuple(map(weakref.ref, made))))
     for storage in made:
@@ -306,12 +331,12 @@ def _with_companions(storages: Iterable[Storage]) -> Iterator[Storage]:
 
 
 def is_paused() -> bool:
-    return _pending.is_paused
+    return _thread.pending.is_paused
 
 
 def changed(storage: Storage, eager: bool) -> None:
     """Note that a storage outside any trace has a new node."""
-    pending = _pending
+    pending = _thread.pending
     if pending.is_paused:
         if pending.made is not None:
             pending.made.append(storage)
@@ -335,10 +360,12 @@ def _is_due(storage: Storage) -> bool:
     """Whether to flush here. A loop is cut at one instruction, so its pieces are one program."""
     load = max(
         storage.node.depth / MAX_DEPTH,
-        _pending.results / MAX_RESULTS,
-        _pending.imported_bytes / MAX_IMPORTED_BYTES,
+        _thread.pending.results / MAX_RESULTS,
+        _thread.pending.imported_bytes / MAX_IMPORTED_BYTES,
     )
-    return load > 1 and (load > MAX_OVERLOAD or _pending.flushed_at in (None, storage.node.source))
+    return load > 1 and (
+        load > MAX_OVERLOAD or _thread.pending.flushed_at in (None, storage.node.source)
+    )
 
 
 def _copied(buffer: Buffer) -> Buffer:
@@ -360,7 +387,7 @@ def _end_dependence(storage: Storage) -> None:
     buffer = storage.node.payload
     if not buffer.is_owned and buffer.error is None:
         detach(storage)
-    loans = _pending.loans
+    loans = _thread.pending.loans
     for reference, results in list(loans.items()):
         if (loan := reference()) is None:
             continue
@@ -373,6 +400,7 @@ def _end_dependence(storage: Storage) -> None:
 
 def element_of(node: Node, index: Shape) -> Node:
     """One element as a 0-d value. That of evaluated data is copied at once, with no kernel."""
+    improvise()
     if node.primitive is DATA and node.payload.error is None and is_static(index) and not tapes:
         return build.data(_copy_element(node, index), (), node.dtype)
     ones = (1,) * len(index)
@@ -400,17 +428,20 @@ def _element_source(node: Node) -> tuple[Node, Shape] | None:
 
 def settle(storages: Iterable[Storage]) -> None:
     """Give each storage its value. None may depend on a compiled function's inputs."""
-    _pending.imported_bytes = _pending.results = 0
+    _thread.pending.imported_bytes = _thread.pending.results = 0
     with graph_lock():
         _settle(_with_companions(storages) if _companions else storages)
 
 
 def settle_one(storage: Storage) -> None:
-    """`settle` for the usual case, which needs no sorting out."""
-    if _companions or storage.node.primitive is RESHAPE:
+    """`settle` for the usual case, which needs no sorting out. It does nothing while paused."""
+    pending = _thread.pending
+    if pending.is_paused:
+        return
+    if _companions or not storage.node.shape:
         settle([storage])
     else:
-        _pending.imported_bytes = _pending.results = 0
+        pending.imported_bytes = pending.results = 0
         evaluate([storage.node], storage.device)
 
 
@@ -441,9 +472,9 @@ def raise_error_of(storage: Storage) -> None:
 
 def _report(error: Exception) -> NoReturn:
     # Once it has been heard, `sync` need not raise it again.
-    _pending.references = [
+    _thread.pending.references = [
         weakref.ref(each)
-        for each in _pending.prune()
+        for each in _thread.pending.prune()
         if is_pending(each) or each.node.payload.error is not error
     ]
     raise error.with_traceback(None)
@@ -451,9 +482,9 @@ def _report(error: Exception) -> NoReturn:
 
 def settle_pending() -> None:
     """Evaluate all that this thread has pending, and raise the first late error."""
-    storages = _pending.prune()
+    storages = _thread.pending.prune()
     settle(storages)
-    _pending.references = []
+    _thread.pending.references = []
     for storage in storages:
         if not is_pending(storage):
             raise_error_of(storage)

@@ -18,6 +18,7 @@ from tarry.core.errors import ArgumentError, DTypeError
 from tarry.core.sizes import Shape
 from tarry.core.source import Source
 from tarry.frontend import suggestions
+from tarry.frontend.replay import replayed, replayed_operator
 from tarry.frontend.storage import Storage, refuse_if_differentiated
 from tarry.frontend.symbolic import exposed
 from tarry.frontend.views import View, inverse
@@ -38,10 +39,12 @@ class Tensor:
     [[11.0, 4.0], [21.0, 5.0]]
     """
 
-    __slots__ = ("__weakref__", "_names", "_shape", "_source", "_storage", "_view", "name")
+    __slots__ = ("__weakref__", "_form", "_names", "_shape", "_source", "_storage", "_view", "name")
     _storage: Storage
     _view: View
     _shape: Shape
+    _form: object | None
+    """What `replay.form_of` gave, if it has been asked."""
     _source: Source | None
     _names: tuple[str | None, ...] | None
     name: str | None
@@ -58,7 +61,7 @@ class Tensor:
     ) -> None:
         made = creation.asarray(data, dtype, device=device, copy=True)
         self._storage, self._view, self._shape = made._storage, made._view, made._shape
-        self._source, self.name = made._source, name
+        self._source, self.name, self._form = made._source, name, None
         self._names = made._names if axis_names is None else naming.checked(axis_names, made)
 
     @property
@@ -110,11 +113,13 @@ class Tensor:
         self._names = naming.checked(names, self)
 
     @property
+    @replayed
     def T(self) -> Tensor:
         """A view with the axes reversed."""
         return manipulation.permute_dims(self, range(self.ndim)[::-1])
 
     @property
+    @replayed
     def mT(self) -> Tensor:
         """A view with the last two axes swapped."""
         return manipulation.matrix_transpose(self)
@@ -169,6 +174,7 @@ class Tensor:
             raise ArgumentError("Tarry has no streams: leave stream as None")
         return datatypes.astype(self, self.dtype, copy=False, device=Device.of(device))
 
+    @replayed
     def copy(self) -> Tensor:
         """A row-major copy. It costs nothing until this tensor or the copy is written to."""
         made = record.result(record.stored(self), self.device, self.dtype)
@@ -200,11 +206,13 @@ class Tensor:
             lambda: self.transpose(axes).copy().transpose(inverse(axes)),
         )
 
+    @replayed
     def reshape(self, *shape: int | Sequence[int], **options: Any) -> Tensor:
         """`ty.reshape` of this tensor. The sizes may be given one by one."""
         given: Any = shape[0] if len(shape) == 1 else shape
         return manipulation.reshape(self, *([] if "shape" in options else [given]), **options)
 
+    @replayed
     def transpose(self, *axes: Any, **options: Any) -> Tensor:
         """`ty.transpose` of this tensor. The axes may be given one by one."""
         # Two bare axes are PyTorch's swap. Only a matrix's (1, 0) means the same in NumPy.
@@ -274,11 +282,14 @@ class Tensor:
         x = self.astype(dtype or self.dtype, copy=False)
         return reductions.std(x, axis, **_corrected(ddof, options))
 
+    @replayed
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.get(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        indexing.put(self, key, value)
+        # A value in the same storage may be the very view that is written to: see `indexing.put`.
+        is_related = isinstance(value, Tensor) and value._storage is self._storage
+        (indexing.put if is_related else indexing.put_unrelated)(self, key, value)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -378,57 +389,75 @@ class Tensor:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return exchange.call_ufunc(ufunc, method, inputs, keywords)
 
+    @replayed_operator
     def __add__(self, other: Operand) -> Tensor:
         return _quickly(primitives.ADD, arithmetic.add, self, other)
 
+    @replayed_operator
     def __radd__(self, other: Operand) -> Tensor:
         return _quickly(primitives.ADD, arithmetic.add, other, self)
 
+    @replayed
     def __iadd__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.add, self, other)
 
+    @replayed_operator
     def __sub__(self, other: Operand) -> Tensor:
         return _quickly(primitives.SUBTRACT, arithmetic.subtract, self, other)
 
+    @replayed_operator
     def __rsub__(self, other: Operand) -> Tensor:
         return _quickly(primitives.SUBTRACT, arithmetic.subtract, other, self)
 
+    @replayed
     def __isub__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.subtract, self, other)
 
+    @replayed_operator
     def __mul__(self, other: Operand) -> Tensor:
         return _quickly(primitives.MULTIPLY, arithmetic.multiply, self, other)
 
+    @replayed_operator
     def __rmul__(self, other: Operand) -> Tensor:
         return _quickly(primitives.MULTIPLY, arithmetic.multiply, other, self)
 
+    @replayed
     def __imul__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.multiply, self, other)
 
+    @replayed_operator
     def __truediv__(self, other: Operand) -> Tensor:
         return _quickly(primitives.DIVIDE, arithmetic.divide, self, other)
 
+    @replayed_operator
     def __rtruediv__(self, other: Operand) -> Tensor:
         return _quickly(primitives.DIVIDE, arithmetic.divide, other, self)
 
+    @replayed
     def __itruediv__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.divide, self, other)
 
+    @replayed_operator
     def __floordiv__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.floor_divide, self, other)
 
+    @replayed_operator
     def __rfloordiv__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.floor_divide, other, self)
 
+    @replayed
     def __ifloordiv__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.floor_divide, self, other)
 
+    @replayed_operator
     def __mod__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.remainder, self, other)
 
+    @replayed_operator
     def __rmod__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.remainder, other, self)
 
+    @replayed
     def __imod__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.remainder, self, other)
 
@@ -438,87 +467,115 @@ class Tensor:
     def __rdivmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
         return self.__rfloordiv__(other), self.__rmod__(other)
 
+    @replayed_operator
     def __pow__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.pow, self, other)
 
+    @replayed_operator
     def __rpow__(self, other: Operand) -> Tensor:
         return _operator(arithmetic.pow, other, self)
 
+    @replayed
     def __ipow__(self, other: Operand) -> Tensor:
         return _in_place(arithmetic.pow, self, other)
 
+    @replayed_operator
     def __matmul__(self, other: Operand) -> Tensor:
         return _operator(linear_algebra.matmul, self, other)
 
+    @replayed_operator
     def __rmatmul__(self, other: Operand) -> Tensor:
         return _operator(linear_algebra.matmul, other, self)
 
+    @replayed
     def __imatmul__(self, other: Operand) -> Tensor:
         return _in_place(linear_algebra.matmul, self, other)
 
+    @replayed_operator
     def __and__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_and, self, other)
 
+    @replayed_operator
     def __rand__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_and, other, self)
 
+    @replayed
     def __iand__(self, other: Operand) -> Tensor:
         return _in_place(logic.bitwise_and, self, other)
 
+    @replayed_operator
     def __or__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_or, self, other)
 
+    @replayed_operator
     def __ror__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_or, other, self)
 
+    @replayed
     def __ior__(self, other: Operand) -> Tensor:
         return _in_place(logic.bitwise_or, self, other)
 
+    @replayed_operator
     def __xor__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_xor, self, other)
 
+    @replayed_operator
     def __rxor__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_xor, other, self)
 
+    @replayed
     def __ixor__(self, other: Operand) -> Tensor:
         return _in_place(logic.bitwise_xor, self, other)
 
+    @replayed_operator
     def __lshift__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_left_shift, self, other)
 
+    @replayed_operator
     def __rlshift__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_left_shift, other, self)
 
+    @replayed
     def __ilshift__(self, other: Operand) -> Tensor:
         return _in_place(logic.bitwise_left_shift, self, other)
 
+    @replayed_operator
     def __rshift__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_right_shift, self, other)
 
+    @replayed_operator
     def __rrshift__(self, other: Operand) -> Tensor:
         return _operator(logic.bitwise_right_shift, other, self)
 
+    @replayed
     def __irshift__(self, other: Operand) -> Tensor:
         return _in_place(logic.bitwise_right_shift, self, other)
 
+    @replayed_operator
     def __lt__(self, other: Operand) -> Tensor:
         return _operator(logic.less, self, other)
 
+    @replayed_operator
     def __le__(self, other: Operand) -> Tensor:
         return _operator(logic.less_equal, self, other)
 
+    @replayed_operator
     def __gt__(self, other: Operand) -> Tensor:
         return _operator(logic.greater, self, other)
 
+    @replayed_operator
     def __ge__(self, other: Operand) -> Tensor:
         return _operator(logic.greater_equal, self, other)
 
+    @replayed_operator
     def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
         return _operator(logic.equal, self, other)
 
+    @replayed_operator
     def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
         return _operator(logic.not_equal, self, other)
 
+    @replayed
     def __neg__(self) -> Tensor:
         return arithmetic.negative(self)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA, PARAMETER, SCALAR
 
+_INPUTS = (DATA, PARAMETER)
 _serial = operator.attrgetter("serial")
 
 
@@ -23,6 +24,32 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
                 found.append(operand)
     found.sort(key=_serial)
     return found
+
+
+def survey(roots: Sequence[Node]) -> tuple[list[Node], list[Hashable]]:
+    """Every node that the distinct `roots` depend on, as they are met, and a key to their graph.
+
+    Two keys are equal exactly when one graph computes both, given its inputs and scalars. The nodes
+    then correspond by position.
+    """
+    nodes = [*roots]
+    places = {}
+    count = 0
+    for node in nodes:
+        places[node] = count
+        count += 1
+    key: list[Hashable] = [count]
+    for node in nodes:  # It grows as it is walked.
+        key.append(node.label or node.labelled())
+        for operand in node.operands:
+            if operand in places:
+                key.append(places[operand])
+            else:
+                key.append(None)
+                places[operand] = count
+                count += 1
+                nodes.append(operand)
+    return nodes, key
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,52 +78,21 @@ class Graph:
 
 
 class Capture:
-    """Recorded nodes, taken apart into a key and the inputs and scalars that it leaves out.
+    """Recorded nodes, sorted into the inputs, the scalars and all that is computed."""
 
-    Two captures have equal keys exactly when one graph computes both.
-    """
-
-    __slots__ = ("computed", "inputs", "key", "nodes", "outputs", "scalars")
+    __slots__ = ("computed", "inputs", "nodes", "outputs", "scalars")
 
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
-        """`nodes` is `in_order(outputs)`."""
+        """`nodes` has all that `outputs` depend on, operands before their users."""
         self.nodes, self.outputs = nodes, outputs
-        self.inputs: list[Node] = []
-        self.scalars: list[Node] = []
-        self.computed: list[Node] = []
+        self.computed = [node for node in nodes if node.primitive not in _INPUTS]
         """Every node but the inputs."""
-        # The key is flat, since every evaluation builds, hashes and compares one. A node is known
-        # by where its entry starts. An input's entry stands in for its first use.
-        positions: dict[Node, int] = {}
-        key: list[Hashable] = []
-
+        self.scalars = [node for node in self.computed if node.primitive is SCALAR]
         # Inputs are numbered as they are first used: the order they were made in is an accident.
-        def place_input(node: Node) -> None:
-            positions[node] = len(key)
-            key.extend((node.shape, node.dtype))
-            self.inputs.append(node)
-
-        for node in nodes:
-            primitive = node.primitive
-            if primitive is DATA or primitive is PARAMETER:
-                continue
-            if primitive is SCALAR:
-                self.scalars.append(node)
-            self.computed.append(node)
-            positions[node] = len(key)
-            key += (primitive, node.attributes, node.shape, node.dtype)
-            for operand in node.operands:
-                if operand in positions:
-                    key.append(positions[operand])
-                else:
-                    place_input(operand)
-            key.append(None)
-        for node in outputs:
-            if node in positions:
-                key.append(positions[node])
-            else:
-                place_input(node)
-        self.key: Hashable = tuple(key)
+        used = [operand for node in self.computed for operand in node.operands]
+        self.inputs = [
+            node for node in dict.fromkeys([*used, *outputs]) if node.primitive in _INPUTS
+        ]
 
     def graph(self) -> Graph:
         copies: dict[Node, Node] = {}

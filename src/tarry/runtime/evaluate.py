@@ -11,7 +11,6 @@ from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
 from tarry.ir.tape import remember, tapes
 from tarry.runtime.program_cache import CACHE_NODES, ProgramCache
-from tarry.runtime.recording import Recording
 
 cache = ProgramCache(CACHE_NODES)
 # Settling a node changes the graph under anyone who is walking it, and a donated input can be
@@ -42,6 +41,7 @@ def evaluate(nodes: Sequence[Node], device: Device) -> None:
     with _lock:
         if tapes:
             remember(nodes)
-        roots = [node for node in dict.fromkeys(nodes) if node.primitive is not DATA]
-        if roots:
-            cache.run(Recording(roots), device)
+        if len(nodes) != 1 or nodes[0].primitive is DATA:
+            nodes = [node for node in dict.fromkeys(nodes) if node.primitive is not DATA]
+        if nodes:
+            cache.run(nodes, device)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from tarry.core import options
 from tarry.core.device import Device
 from tarry.core.errors import ArgumentError
-from tarry.ir.graph import Graph
+from tarry.ir.graph import Graph, in_order
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
 from tarry.ir.printer import format_graph, format_type
@@ -40,10 +41,12 @@ def explain(
         if stage == "trace":
             return Explanation(format_graph(Graph.of(nodes), recorded=True))
         pending = [node for node in dict.fromkeys(nodes) if node.primitive is not DATA]
-        recording = Recording(pending or nodes)
-        is_held = recording.census.held(recording.nodes, holders.unheld_counts(recording.nodes))
-        plan = Plan.of(recording, is_held)
-        job = Job(plan.graph(recording), device, plan.donated(recording), options.current().fuse)
+        found = in_order(pending or nodes)
+        is_held = holders.held(found, holders.unheld_counts(found))
+        recording = Recording(found, pending or nodes)
+        plan = Plan.of(recording, set(itertools.compress(found, is_held)))
+        donated = plan.donated(recording.nodes)
+        job = Job(plan.graph(recording), device, donated, options.current().fuse)
         given = dict(zip(nodes, names))
         labels = [given.get(root) or "result" for root in recording.capture.outputs]
     return _explained(job, stage, dict(enumerate(labels)))

@@ -27,22 +27,16 @@ def _counts(objects: Sequence[object]) -> list[int]:
 (_LISTED,) = _counts([object()])
 
 
-class Census:
-    """The reference counts of a graph's nodes at one moment."""
+def held(nodes: list[Node], unheld_counts: Iterable[int]) -> tuple[bool, ...]:
+    """Whether anything outside a graph refers to each of its nodes.
 
-    __slots__ = ("_counts",)
-
-    def __init__(self, nodes: list[Node]) -> None:
-        """`nodes` lists each node once, and must be the caller's only reference to them."""
-        self._counts = dict(zip(nodes, _counts(nodes)))
-
-    def held(self, nodes: Iterable[Node], unheld_counts: Iterable[int]) -> tuple[bool, ...]:
-        """Whether anything outside the graph referred to each of `nodes`."""
-        return tuple(map(operator.ne, map(self._counts.__getitem__, nodes), unheld_counts))
+    `nodes` lists each once, and must be the caller's only reference to them.
+    """
+    return tuple(map(operator.ne, map(sys.getrefcount, nodes), unheld_counts))
 
 
 def unheld_counts(nodes: Sequence[Node]) -> list[int]:
-    """What a census finds for each node of a graph if only that graph refers to it."""
+    """The count of each node of a graph if only that graph refers to it."""
     edges = Counter(operand for node in nodes for operand in node.operands)
     return [_LISTED + edges[node] for node in nodes]
 

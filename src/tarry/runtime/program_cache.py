@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tarry.core import options
 from tarry.core.device import Device
 from tarry.core.errors import TraceError
+from tarry.core.picking import picker
 from tarry.core.sizes import Symbol
+from tarry.ir.graph import in_order, survey
 from tarry.ir.node import Node
-from tarry.ir.primitives import DATA
+from tarry.ir.primitives import PARAMETER
 from tarry.runtime import causes, holders, log
 from tarry.runtime.families import Family, Request, Variant
 from tarry.runtime.programs import Prepared, prepare
@@ -28,6 +32,9 @@ ENTRY_NODES = 20
 # Ways of holding one graph's nodes, and programs for that graph, to remember.
 VARIANTS = 32
 
+_NONE: frozenset[int] = frozenset()
+_payload = operator.attrgetter("payload")
+
 
 class _Bound(NamedTuple):
     program: Prepared
@@ -37,11 +44,31 @@ class _Bound(NamedTuple):
 class _Entry:
     """All that is remembered of one graph, on one device, fused or not."""
 
-    __slots__ = ("key", "patience", "plans", "programs", "unheld_counts")
+    __slots__ = (
+        "arrange",
+        "inputs",
+        "key",
+        "patience",
+        "plans",
+        "programs",
+        "scalars",
+        "unheld_counts",
+    )
 
-    def __init__(self, key: Hashable, nodes: Sequence[Node]) -> None:
+    def __init__(self, key: Hashable, found: list[Node], roots: Sequence[Node]) -> None:
+        """`found` is from `survey`. The first graph's order of operations serves for them all."""
         self.key = key
-        self.unheld_counts = holders.unheld_counts(nodes)
+        self.unheld_counts = holders.unheld_counts(found)
+        recording = Recording(in_order(roots), roots)
+        if any(node.primitive is PARAMETER for node in recording.capture.inputs):
+            raise _traced_value()
+        places = {node: place for place, node in enumerate(found)}
+        self.arrange = picker([places[node] for node in recording.nodes])
+        """From the nodes as they are found to those of a recording."""
+        self.inputs, self.scalars = (
+            picker([places[node] for node in nodes])
+            for nodes in (recording.capture.inputs, recording.capture.scalars)
+        )
         self.plans: dict[tuple[bool, ...], Plan] = {}
         self.programs: dict[Variant, _Bound] = {}
         self.patience: float = math.inf
@@ -55,31 +82,31 @@ class ProgramCache:
         self._guests: Shelf[_Entry] = Shelf(limit // 10)
         self._families: Shelf[Family] = Shelf(limit)
 
-    def run(self, recording: Recording, device: Device) -> None:
-        """Compute the recording's roots, and whatever else is worth keeping, and settle them."""
-        capture, nodes = recording.capture, recording.nodes
-        key = (capture.key, device, options.current().fuse)
-        entry = self._owners.get(key) or self._guests.get(key) or _Entry(key, nodes)
+    def run(self, roots: Sequence[Node], device: Device) -> None:
+        """Compute distinct pending nodes, and whatever else is worth keeping, and settle them."""
+        found, parts = survey(roots)
+        parts += device, options.current().fuse
+        key = tuple(parts)
+        entry = self._owners.get(key) or self._guests.get(key) or _Entry(key, found, roots)
 
-        is_held = recording.census.held(nodes, entry.unheld_counts)
+        is_held = holders.held(found, entry.unheld_counts)
+        nodes = entry.arrange(found)
         plan = entry.plans.get(is_held)
         if plan is None:
             if len(entry.plans) >= VARIANTS:
                 entry.plans.clear()
-            plan = entry.plans[is_held] = Plan.of(recording, is_held)
+            held = set(itertools.compress(found, is_held))
+            plan = entry.plans[is_held] = Plan.of(Recording(nodes, roots), held)
 
-        for node in capture.inputs:
-            if node.primitive is not DATA:
-                raise _traced_value()
-        variant = (plan.outputs, plan.donated(recording))
+        variant = (plan.outputs, plan.donated(nodes) if plan.dying else _NONE)
         bound = entry.programs.get(variant)
         if bound is None or (bound.sizes and entry.patience <= 0):
-            bound = self._find(entry, recording, plan, variant, device)
+            bound = self._find(entry, Recording(nodes, roots), plan, variant, device)
         entry.patience -= 1
 
         buffers = bound.program.run(
-            [node.payload for node in capture.inputs],
-            [node.payload for node in capture.scalars],
+            [*map(_payload, entry.inputs(found))],
+            [*map(_payload, entry.scalars(found))],
             bound.sizes,
             nodes,
         )

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tarry.ir.graph import Capture, Graph, in_order
+from tarry.ir.graph import Capture, Graph
 from tarry.ir.node import Node
-from tarry.ir.primitives import DATA, PARAMETER
 from tarry.runtime import holders, retention
-
-_INPUTS = (DATA, PARAMETER)
 
 
 class Recording:
-    """The graph behind some nodes, and a census of who else refers to it."""
+    """The graph behind some nodes."""
 
-    __slots__ = ("capture", "census", "nodes")
+    __slots__ = ("capture", "nodes")
 
-    def __init__(self, roots: Sequence[Node]) -> None:
-        nodes = in_order(roots)
-        self.census = holders.Census(nodes)
+    def __init__(self, nodes: Sequence[Node], roots: Sequence[Node]) -> None:
+        """Operands precede their users in `nodes`."""
         self.capture = Capture(nodes, roots)
-        # Equal keys put corresponding nodes at equal positions in this list.
-        self.nodes = self.capture.inputs + [node for node in nodes if node.primitive not in _INPUTS]
+        self.nodes = self.capture.inputs + self.capture.computed
 
 
 class Plan(NamedTuple):
@@ -36,9 +30,8 @@ class Plan(NamedTuple):
     """The inputs whose nodes nothing can reach afterwards."""
 
     @staticmethod
-    def of(recording: Recording, is_held: Sequence[bool]) -> Plan:
+    def of(recording: Recording, held: set[Node]) -> Plan:
         nodes, roots = recording.nodes, recording.capture.outputs
-        held = set(itertools.compress(nodes, is_held))
         kept = retention.worth_keeping(nodes, set(roots), held)
         reachable = retention.still_reachable(nodes, kept.union(roots), held)
         positions = {node: position for position, node in enumerate(nodes)}
@@ -47,8 +40,7 @@ class Plan(NamedTuple):
             tuple(positions[node] for node in recording.capture.inputs if node not in reachable),
         )
 
-    def donated(self, recording: Recording) -> frozenset[int]:
-        nodes = recording.nodes
+    def donated(self, nodes: Sequence[Node]) -> frozenset[int]:
         return frozenset([each for each in self.dying if holders.owns_buffer(nodes[each])])
 
     def graph(self, recording: Recording) -> Graph:

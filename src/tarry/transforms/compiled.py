@@ -23,7 +23,7 @@ from tarry.runtime import log
 from tarry.runtime.programs import Prepared
 from tarry.transforms import changes, tracing
 from tarry.transforms.reach import Slot, search
-from tarry.transforms.shortcut import MISSED, Shortcut, are_tensors, layout
+from tarry.transforms.shortcut import MISSED, Shortcut, glance
 from tarry.transforms.signature import Call, SizeHistory
 from tarry.transforms.snapshot import Snapshot
 from tarry.transforms.trace import Symbols, Trace
@@ -65,7 +65,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._entries: dict[Hashable, _Entry] = {}
-        self._shortcuts: dict[Hashable, Shortcut | None] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
         self._ignored: set[str] = set()
         self._traced: Hashable = None
         # By process: a forked child must not wait for a thread that it does not have.
@@ -78,13 +78,7 @@ class Compiled:
         self._method = method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or tapes or not are_tensors(map(type, args)) or active_recording() is not None:
-            return self._call(args, kwargs, None)
-        key = (current(), *map(layout, args))
-        shortcut = self._shortcuts.get(key)
-        if shortcut is not None and (result := shortcut.run(args)) is not MISSED:
-            return result
-        return self._call(args, kwargs, None, None if key in self._shortcuts else key)
+        return self._call(args, kwargs, None)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not hasattr(type(self.__wrapped__), "__get__"):
@@ -103,35 +97,30 @@ class Compiled:
         programs = entry.traces[0].programs if entry and entry.traces else {}
         return next(reversed(programs.values()), None)
 
-    def _call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: Any, key: Hashable = None
-    ) -> Any:
-        """With a `key`, the call also leaves a shortcut under it, or None if none suits."""
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: Any) -> Any:
         options = current()
         if options.eager or active_recording() is not None or (tapes and is_differentiating()):
             return call_directly(self.__wrapped__, args, kwargs, receiver)
+        seen = None if kwargs else glance(args, options, receiver)
+        if seen is not None and (shortcut := self._shortcuts.get(seen[0])) is not None:
+            result = shortcut.run(seen, here(3) if options.capture_source else None)
+            if result is not MISSED:
+                return result
         call = Call(args, kwargs, options, receiver)
         entry = self._entries.get(call.key)
-        if entry is not None:
-            for trace in entry.traces:
-                if bound := trace.bind(call):
-                    if key is not None:
-                        self._remember(key, trace, call, *bound)
-                    return trace.run(call, *bound)
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            trace, symbols, numbers = self._find_or_trace(call, options)
+        if entry is not None and (match := entry.match(call)):
+            if seen is not None and Shortcut.suits(seen[0], match[0], call):
+                if len(self._shortcuts) >= MAX_SIGNATURES:
+                    self._shortcuts.clear()
+                self._shortcuts[seen[0]] = Shortcut(*match, kept=(entry, options))
+        else:
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
+                match = self._find_or_trace(call, options)
+        trace, symbols, numbers = match
         return trace.run(call, symbols, numbers)
 
-    def _remember(
-        self, key: Hashable, trace: Trace, call: Call, symbols: Symbols, numbers: list[Any]
-    ) -> None:
-        if len(self._shortcuts) >= MAX_SIGNATURES:
-            self._shortcuts = {}
-        suits = Shortcut.suits(trace, call)
-        self._shortcuts[key] = Shortcut(trace, symbols, numbers) if suits else None
-
     def _find_or_trace(self, call: Call, options: Options) -> Match:
-        self._shortcuts = {}  # They would keep outworn traces, and their tensors, alive.
+        self._shortcuts.clear()  # They would keep outworn traces, and their tensors, alive.
         function, entry = self.__wrapped__, self._entry_for(call)
         if match := entry.match(call):  # Another thread has traced it meanwhile.
             return match
@@ -175,11 +164,16 @@ class Compiled:
         return now
 
     def _entry_for(self, call: Call) -> _Entry:
-        entries, key = self._entries, call.key
+        entries, shortcuts, key = self._entries, self._shortcuts, call.key
+
+        def forget(_: object) -> None:
+            entries.pop(key, None)
+            shortcuts.clear()
+
         if key not in entries:
             for oldest in list(entries)[: -MAX_SIGNATURES + 1]:
                 entries.pop(oldest, None)
-            entries[key] = _Entry(call, lambda _: entries.pop(key, None))
+            entries[key] = _Entry(call, forget)
         return entries[key]
 
 

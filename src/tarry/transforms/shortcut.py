@@ -1,98 +1,90 @@
-"""The commonest call, with all that its shapes decide worked out once.
+"""The commonest calls, recognised without taking their arguments apart.
 
-It passes whole tensors and nothing else, writes nothing, and gets new tensors back. On small
-tensors the general path would cost more than the kernels do.
+They pass distinct tensors, numbers, flags and modules, by position. The forms of the tensors settle
+all that a `Call` would find out about them, and with that the sizes that a trace is run at.
 """
 
 from __future__ import annotations
 
-import operator
-from typing import Any
+from types import NoneType
+from typing import Any, TypeAlias
 
-from tarry.core import sizes, tree
-from tarry.core.buffer import Buffer
-from tarry.core.dtypes import DType
-from tarry.core.sizes import Shape
-from tarry.frontend.record import tensor_on
+from tarry.core import tree
+from tarry.core.options import Options
+from tarry.core.source import Source
+from tarry.frontend.replay import form_of
 from tarry.frontend.storage import Storage
 from tarry.frontend.tensor import Tensor
-from tarry.ir.node import Node
-from tarry.ir.primitives import DATA
-from tarry.transforms.signature import Call
-from tarry.transforms.trace import Symbols, TensorResult, Trace, copied
+from tarry.transforms.signature import Call, is_symbolic_int
+from tarry.transforms.trace import Symbols, TensorResult, Trace
 
 MISSED: Any = object()
-# From the result's tensor to the user's call: `tensor_on`, `_tensor`, `run` and `__call__`.
-_FRAMES = 5
 
-are_tensors = frozenset({Tensor}).issuperset
-# All that `Call` learns of one tensor, and whether it has its value. Aliasing is checked apart.
-layout = operator.attrgetter(
-    "_shape",
-    "_view",
-    "_names",
-    "_storage.dtype",
-    "_storage.device",
-    "_storage.recording",
-    "_storage.node.dtype",
-    "_storage.node.primitive",
-)
-_storage = operator.attrgetter("_storage")
-_buffer = operator.attrgetter("_storage.node.payload")
+Key: TypeAlias = tuple[Any, ...]
+Glance: TypeAlias = tuple[Key, list[Storage], list[int], list[float]]
+
+_FLAGS = frozenset({bool, NoneType, str})
+# Telling whether tensors are distinct takes time that grows with the square of their number.
+_MOST_ARGUMENTS = 64
+
+
+def glance(args: tuple[Any, ...], options: Options, receiver: Any) -> Glance | None:
+    """A key for calls like this one, and what varies among them. None if it is not so simple."""
+    if len(args) > _MOST_ARGUMENTS:
+        return None
+    key: list[Any] = [id(options)]
+    storages: list[Storage] = []
+    integers, floats = [], []
+    for value in args:
+        kind = type(value)
+        if kind is Tensor:
+            form, storage = value._form or form_of(value), value._storage
+            if form is None or value._names or storage in storages:
+                return None
+            key.append(form)
+            storages.append(storage)
+        elif kind is float:
+            key.append(float)
+            floats.append(value)
+        elif is_symbolic_int(value):
+            key.append((int, value < 0))
+            integers.append(value)
+        elif kind in _FLAGS:
+            key.append((kind, value))
+        elif value is receiver or tree.opts_in(value):
+            key.append(id(value))
+        else:
+            return None
+    return tuple(key), storages, integers, floats
 
 
 class Shortcut:
-    """A trace, for arguments with the `layout` of those of a call that it has just served."""
+    """A trace, for calls with the key of one that it has just served."""
 
-    __slots__ = ("_program", "_results", "_scalars", "_symbols", "_trace")
+    __slots__ = ("_kept", "_numbers", "_symbols", "_trace")
 
-    def __init__(self, trace: Trace, symbols: Symbols, numbers: list[Any]) -> None:
-        self._trace, self._symbols = trace, symbols
-        self._program = trace.programs[frozenset()]
-        self._scalars = trace.scalars_for(numbers)
-        self._results = [
-            (tuple([sizes.evaluate(extent, symbols) for extent in shape]), stored_dtype, dtype)
-            for shape, stored_dtype, dtype in trace.fresh
-        ]
+    def __init__(self, trace: Trace, symbols: Symbols, numbers: list[Any], kept: object) -> None:
+        """`kept` must hold or watch the objects whose ids are in the key."""
+        self._trace, self._symbols, self._numbers, self._kept = trace, symbols, numbers, kept
 
     @staticmethod
-    def suits(trace: Trace, call: Call) -> bool:
-        first = len(call.storages) + len(trace.captured)
-        plain = [TensorResult(first + k, (), False) for k in range(len(trace.fresh))]
-        return (
-            not (trace.written or trace.also_captured or trace.guards.measured)
-            and frozenset() in trace.programs
-            and len(call.storages) == len(call.leaves)
-            and not any(x._view or x._storage.node.primitive is not DATA for x in call.leaves)
-            and all(type(each) is TensorResult for each in trace.results)
-            and trace.results == plain
-            and trace.snapshot.read() in ((), [])
+    def suits(key: Key, trace: Trace, call: Call) -> bool:
+        returns_argument = any(
+            type(each) is TensorResult and each.is_of_argument for each in trace.results
         )
+        return not (
+            trace.also_captured or call.arrays or (call.reshaped and returns_argument)
+        ) and [part for part in key[1:] if type(part) is int] == list(map(id, call.objects))
 
-    def run(self, args: tuple[Tensor, ...]) -> Any:
-        """The function's result, or `MISSED` if the call must take the general path."""
-        trace = self._trace
-        if trace.snapshot.read() is None or (
-            len(args) > 1 and len(set(map(_storage, args))) < len(args)
-        ):
+    def run(self, seen: Glance, source: Source | None) -> Any:
+        """The function's result, or `MISSED` if the trace does not hold for this call."""
+        _, storages, integers, floats = seen
+        trace, symbols = self._trace, self._symbols
+        variables = trace.variables(storages)
+        if variables is None:
             return MISSED
-        inputs = [*map(_buffer, args)]
-        for storage in trace.captured:
-            node = storage.node
-            if node.primitive is not DATA:
-                return MISSED
-            inputs.append(node.payload)
-        inputs += trace.constants
-        buffers = self._program.run(inputs, self._scalars, self._symbols)
-        if trace.structure is None:
-            return self._tensor(self._results[0], buffers[0])
-        return tree.unflatten(trace.structure, [*map(self._tensor, self._results, buffers)])
-
-    def _tensor(self, result: tuple[Shape, DType, DType], buffer: Buffer) -> Tensor:
-        if buffer.error is not None:
-            raise buffer.error.with_traceback(None)
-        shape, stored_dtype, dtype = result
-        node = Node(
-            DATA, (), (), shape, stored_dtype, buffer if buffer.is_owned else copied(buffer)
-        )
-        return tensor_on(Storage(node, dtype, self._trace.device, None), (), _FRAMES)
+        if not (integers or floats or variables):
+            return trace.run_on(storages, symbols, self._numbers, source)
+        symbols = symbols.copy()
+        numbers = trace.numbers(symbols, integers, floats, variables)
+        return MISSED if numbers is None else trace.run_on(storages, symbols, numbers, source)

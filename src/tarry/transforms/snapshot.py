@@ -56,7 +56,7 @@ def _contents(array: NDArray[Any]) -> tuple[Any, ...]:
 
 
 class Snapshot:
-    """The values at one moment. Checking them loops in C alone, over flat lists.
+    """The values at one moment. Checking containers loops in C alone, over flat lists.
 
     `variables` are places whose numbers the trace takes at run time.
     """
@@ -70,6 +70,7 @@ class Snapshot:
             (read, [slot.holder for slot in slots.values()], [slot.key for slot in slots.values()])
             for read, slots in groups.items()
         ]
+        self._reads = [(read, *place) for read, *places in self._groups for place in zip(*places)]
         self._collections, self._keyed = reach.collections, reach.mappings
         self._valued = [*reach.mappings, *reach.attributes]
         # Views of dicts stay live, so these show later changes.
@@ -123,8 +124,14 @@ class Snapshot:
         if self._tensors and list(map(_axis_names, self._tensors)) != self._axis_names:
             return None
         values = self._values
-        if not values or (not self._unchecked and all(map(operator.is_, self._current(), values))):
-            return ()
+        if not self._unchecked:
+            rest = iter(values)
+            for read, holder, key in self._reads:
+                if read(holder, key, MISSING) is not next(rest):
+                    break
+            else:
+                if not self._wholes or all(map(operator.is_, _chain(self._wholes), rest)):
+                    return ()
         current = list(self._current())
         numbers = [current[k] for k in self._variables]
         for k, number in zip(self._variables, numbers):

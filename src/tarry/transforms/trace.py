@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,7 +18,10 @@ from tarry.core.device import Device
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, Origin, ShapeError, TraceError
 from tarry.core.guards import Condition, Guards
+from tarry.core.options import current
+from tarry.core.picking import picker
 from tarry.core.sizes import Shape, Size, Symbol
+from tarry.core.source import Source, here
 from tarry.frontend import record, views
 from tarry.frontend.storage import SharedStorage, Storage, refuse_if_differentiated, settle, static
 from tarry.frontend.views import View
@@ -37,8 +39,6 @@ from tarry.transforms.snapshot import Snapshot
 # Programs for different sets of donated inputs that one trace keeps.
 MAX_PROGRAMS = 8
 
-_node = operator.attrgetter("node")
-
 _NONE: frozenset[int] = frozenset()
 
 Symbols = dict[Symbol, int]
@@ -46,10 +46,6 @@ Symbols = dict[Symbol, int]
 
 class RequirementError(ShapeError, IndexError):
     """Sizes that were not known while tracing turn out not to suit an operation."""
-
-
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Size]], Any]:
-    return operator.itemgetter(*positions) if positions else lambda _: ()
 
 
 class SizePattern:
@@ -63,10 +59,10 @@ class SizePattern:
             for place, size in enumerate(general)
             if isinstance(size, Symbol)
         ]
-        self._checked = _picker(fixed + [place for place, _ in pairs])
+        self._checked = picker(fixed + [place for place, _ in pairs])
         self._constants = [general[place] for place in fixed]
         # Where each checked size's rightful value is, among the constants and then the sizes.
-        self._expected = _picker([*range(len(fixed)), *(len(fixed) + first for _, first in pairs)])
+        self._expected = picker([*range(len(fixed)), *(len(fixed) + first for _, first in pairs)])
 
     def bind(self, values: list[int]) -> Symbols | None:
         if not self._first:
@@ -147,6 +143,7 @@ class Trace:
     """By the inputs that they overwrite."""
     _captured_set: frozenset[Storage] = field(init=False)
     _overwritable: list[int] = field(init=False)
+    _all_overwritable: frozenset[int] = field(init=False)
 
     def __post_init__(self) -> None:
         self._captured_set = frozenset(self.captured)
@@ -155,6 +152,7 @@ class Trace:
             each.size.symbols & self.guards.measured for each in self.guards.conditions
         )
         self._overwritable = [] if can_fail else self.written
+        self._all_overwritable = frozenset(self._overwritable)
 
     def moved_to(self, fresh: Snapshot) -> Trace | None:
         """This trace on the tensors that the function reaches now, if they are laid out alike."""
@@ -175,29 +173,38 @@ class Trace:
         settle(self.captured)
         self.is_final = True
         if self.graph.outputs:
-            self._prepare(frozenset(self._overwritable))
+            self._prepare(self._all_overwritable)
 
     def bind(self, call: Call) -> tuple[Symbols, list[Any]] | None:
         """The values of the symbols and the host's numbers, if this trace serves the call."""
         symbols = self.pattern.bind(call.sizes)
         if symbols is None:
             return None
-        if self.written and not self._captured_set.isdisjoint(call.storages):
-            return None
         for position, storage in self.also_captured:
             if call.storages.get(storage) != position:
                 return None
-        variables = self.snapshot.read()
+        variables = self.variables(call.storages)
         if variables is None:
             return None
-        integers, floats = call.integers, call.floats
+        numbers = self.numbers(symbols, call.integers, call.floats, variables)
+        return None if numbers is None else (symbols, numbers)
+
+    def variables(self, arguments: Iterable[Storage]) -> Sequence[Any] | None:
+        """The numbers that the function finds for itself, if all else that it reaches holds."""
+        if self.written and not self._captured_set.isdisjoint(arguments):
+            return None
+        return self.snapshot.read()
+
+    def numbers(
+        self, symbols: Symbols, integers: list[int], floats: list[float], variables: Sequence[Any]
+    ) -> list[Any] | None:
+        """The host's numbers, if the guards hold. `symbols` has the sizes, and gains the ints."""
         if variables:
             integers = integers + [each for each in variables if type(each) is int]
             floats = floats + [each for each in variables if type(each) is float]
         if integers:
             symbols.update(zip(self.integers, integers))
-        numbers = self.guards.check(symbols, floats)
-        return None if numbers is None else (symbols, numbers)
+        return self.guards.check(symbols, floats)
 
     def require(self, symbols: Symbols) -> None:
         """Raise if open sizes have values that the trace does not hold for."""
@@ -214,7 +221,22 @@ class Trace:
             self.audit(symbols)
 
     def run(self, call: Call, symbols: Symbols, numbers: list[Any]) -> Any:
-        storages = [*call.storages, *self.captured]
+        source = here() if current().capture_source else None
+        return self.run_on([*call.storages], symbols, numbers, source, call)
+
+    def run_on(
+        self,
+        storages: list[Storage],
+        symbols: Symbols,
+        numbers: list[Any],
+        source: Source | None,
+        call: Call | None = None,
+    ) -> Any:
+        """Run on the arguments' storages, to which it adds all others.
+
+        The `call` is needed only if it has NumPy arrays, or is given back a reshaped argument.
+        """
+        storages += self.captured
         if tapes:
             for each in storages:
                 refuse_if_differentiated(each.node, "give a tensor to an already compiled program")
@@ -224,18 +246,20 @@ class Trace:
             symbols = _Measuring(symbols, self.require)
         if self.graph.outputs:
             self._compute(call, storages, symbols, numbers)
+            if self.guards.late:
+                numbers = self.guards.numbers(symbols, numbers[: self.guards.floats])
         leaves: list[Any] = []
         for result in self.results:
             if type(result) is TensorResult:
                 position, view, is_of_argument, names = result
                 storage = storages[position]
                 if view and symbols:
-                    view = views.with_sizes(view, lambda size: sizes.evaluate(size, symbols))
-                if is_of_argument:
+                    view = views.with_sizes(view, _evaluator(symbols))
+                if is_of_argument and call is not None:
                     self._detach(call, storage)
                     if storage in call.reshaped:
                         view = _after_reshape(storage, call.reshaped[storage], view)
-                tensor = record.tensor_on(storage, view)
+                tensor = record.tensor_from(source, storage, view)
                 tensor._names = names
                 leaves.append(tensor)
             elif type(result) is FixedResult:
@@ -244,42 +268,40 @@ class Trace:
                 leaves.append(numbers[result[0]])
         return leaves[0] if self.structure is None else tree.unflatten(self.structure, leaves)
 
-    def scalars_for(self, numbers: Sequence[Any]) -> list[Any]:
-        scalars = self.scalars.copy() if self.computed_scalars else self.scalars
-        for position, place in self.computed_scalars:
-            scalars[position] = numbers[place]
-        return scalars
-
     def _compute(
-        self, call: Call, storages: list[Storage], symbols: Symbols, numbers: list[Any]
+        self, call: Call | None, storages: list[Storage], symbols: Symbols, numbers: list[Any]
     ) -> None:
         """Run the program, store what it writes, and add the fresh storages to `storages`."""
         donated = self._donated(storages, symbols) if self._overwritable else _NONE
-        inputs = [node.payload for node in map(_node, storages) if node.primitive is DATA]
-        if len(inputs) < len(storages):
-            settle(storages)
-            inputs = [each.node.payload for each in storages]
+        inputs = _buffers(storages)
         inputs += self.constants
         overwritten = donated
         if self.is_final and len(donated) < len(self._overwritable):
-            overwritten = frozenset(self._overwritable)
+            overwritten = self._all_overwritable
             for position in overwritten - donated:
                 inputs[position] = copied(inputs[position])
+        scalars = self.scalars
+        if self.computed_scalars:
+            scalars = scalars.copy()
+            for position, place in self.computed_scalars:
+                scalars[position] = numbers[place]
         program = self.programs.get(overwritten) or self._prepare(overwritten)
-        buffers = program.run(inputs, self.scalars_for(numbers), symbols)
-        if self.guards.late:
-            numbers[:] = self.guards.numbers(symbols, numbers[: self.guards.floats])
-        # A result may be the very memory of an argument, which its owner can change.
-        buffers = [each if each.is_owned else copied(each) for each in buffers]
+        buffers = program.run(inputs, scalars, symbols)
+        error = None
+        for buffer in buffers:
+            if buffer.error is not None or not buffer.is_owned:
+                error = next(filter(None, [each.error for each in buffers]), None)
+                # A result may be the very memory of an argument, which its owner can change.
+                buffers = [each if each.is_owned else copied(each) for each in buffers]
+                break
         if self.written:
             self._store(call, storages, buffers[len(self.fresh) :], donated)
-        for buffer in buffers:
-            if buffer.error is not None:
-                raise buffer.error.with_traceback(None)
+        if error is not None:
+            raise error.with_traceback(None)
         for (shape, stored_dtype, dtype), buffer in zip(self.fresh, buffers):
-            node = build.data(
-                buffer, _evaluated(shape, symbols) if symbols else shape, stored_dtype
-            )
+            if symbols:
+                shape = _evaluated(shape, symbols)
+            node = Node(DATA, (), (), shape, stored_dtype, buffer)
             storages.append(Storage(node, dtype, self.device, None))
 
     def _donated(self, storages: list[Storage], symbols: Symbols) -> frozenset[int]:
@@ -293,10 +315,16 @@ class Trace:
             for position, check in self.early_checks:
                 settle([storages[position]])
                 _check_indices(storages[position].node, check, symbols)
+        if all(is_alone):
+            return self._all_overwritable
         return frozenset(itertools.compress(self._overwritable, is_alone))
 
     def _store(
-        self, call: Call, storages: list[Storage], buffers: list[Buffer], donated: frozenset[int]
+        self,
+        call: Call | None,
+        storages: list[Storage],
+        buffers: list[Buffer],
+        donated: frozenset[int],
     ) -> None:
         """Give each written input its new value. Where that failed, keep the old if it is left."""
         for position, buffer in zip(self.written, buffers):
@@ -305,8 +333,8 @@ class Trace:
                 storage.node.payload = buffer
             elif buffer.error is None:
                 storage.node = build.data(buffer, storage.node.shape, storage.node.dtype)
-        for array, tensor in call.arrays.values():
-            if call.storages[tensor._storage] in self.written:
+        for array, tensor in call.arrays.values() if call else ():
+            if storages.index(tensor._storage) in self.written:
                 array[...] = tensor.numpy()
 
     def _prepare(self, donated: frozenset[int]) -> Prepared:
@@ -314,12 +342,14 @@ class Trace:
         self.programs = dict([*self.programs.items(), (donated, program)][-MAX_PROGRAMS:])
         return program
 
-    def _check_foreign_memory(self, call: Call, storages: list[Storage]) -> None:
+    def _check_foreign_memory(self, call: Call | None, storages: list[Storage]) -> None:
         """Refuse, before anything is written, a write that could not reach memory from outside."""
-        if not call.arrays and SharedStorage not in map(type, storages):
+        written = map(storages.__getitem__, self.written)
+        if not (call and call.arrays) and SharedStorage not in map(type, written):
             return
         arrays = {k: each.memory for k, each in enumerate(storages) if each.memory is not None}
-        arrays |= {call.storages[x._storage]: array for array, x in call.arrays.values()}
+        if call is not None:
+            arrays |= {call.storages[x._storage]: array for array, x in call.arrays.values()}
         check_foreign_writes(arrays, self.written)
 
     def _detach(self, call: Call, storage: Storage) -> None:
@@ -364,6 +394,23 @@ def _after_reshape(storage: Storage, shape: Shape, view: View) -> View:
     for step in (views.Reshape(shape), *view):
         whole = views.extended(storage.node.shape, whole, step)
     return whole
+
+
+def _buffers(storages: list[Storage]) -> list[Buffer]:
+    """The value of each storage, which is computed if need be."""
+    buffers: list[Buffer] = []
+    for storage in storages:
+        node = storage.node
+        if node.primitive is not DATA:
+            del node, buffers  # They would count as holders.
+            settle(storages)
+            return [each.node.payload for each in storages]
+        buffers.append(node.payload)
+    return buffers
+
+
+def _evaluator(symbols: Symbols) -> Callable[[Size], Size]:
+    return lambda size: sizes.evaluate(size, symbols)
 
 
 def _evaluated(shape: Shape, symbols: Mapping[Symbol, int]) -> Shape:

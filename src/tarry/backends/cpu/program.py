@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
 
 from tarry.backends.cpu.calls import Call, Slots
 from tarry.backends.cpu.driver import Frame
@@ -20,6 +18,7 @@ from tarry.core.buffer import Buffer
 from tarry.core.dtypes import DType, uint64
 from tarry.core.errors import EvaluationError
 from tarry.core.metrics import counters
+from tarry.core.picking import picker
 from tarry.core.pool import pool as memory_pool
 from tarry.core.sizes import Size, Symbol
 from tarry.schedule.memory import Place
@@ -46,7 +45,7 @@ class CpuProgram:
         are_results = outputs == [Place("result", number) for number in range(len(memory.results))]
         self._outputs = None if are_results else outputs
         inputs = [number for space, number in slots.symbols if space == "input"]
-        self._pick_inputs, self._pick_scalars = _picker(inputs), _picker(list(scalars))
+        self._pick_inputs, self._pick_scalars = picker(inputs), picker(list(scalars))
         self._is_parallel = any(call.tasks != 1 for call in calls)
 
         scratch: Size = 0
@@ -61,7 +60,7 @@ class CpuProgram:
         framed = [THREADS, memory.arena, *varying]
         allocated = [memory.arena + scratch, *memory.results]
         symbols = list(frozenset().union(*map(sizes.symbols_of, framed + allocated)) - {THREADS})
-        self._pick_sizes = _picker(symbols)
+        self._symbols = symbols
         evaluate = sizes.evaluator(allocated + framed, [THREADS, *symbols])
 
         @lru_cache(maxsize=8)
@@ -86,19 +85,24 @@ class CpuProgram:
     ) -> list[Buffer]:
         threads = 1
         if self._is_parallel:
-            threads = min(options.current().threads, MOST_THREADS)
+            threads = options.current().threads
             if threads > self._pool.threads:
+                threads = min(threads, MOST_THREADS)
                 self._pool.grow(threads)
-        arena_bytes, result_bytes, framed = self._measure(threads, *self._pick_sizes(sizes))
-        results = [*map(Buffer.allocate, result_bytes)]
+        values = [sizes[symbol] for symbol in self._symbols] if self._symbols else ()
+        arena_bytes, result_bytes, framed = self._measure(threads, *values)
         arena = memory_pool.take(arena_bytes) if arena_bytes else None
-        frame = self._pack(
-            0,
-            arena.address if arena else 0,
-            *framed,
-            *map(_address, (*self._pick_inputs(inputs), *results)),
-            *self._pick_scalars(scalars),
-        )
+        # Plain loops, since starting a `map` costs more than a few items do, above all when a
+        # kernel has just emptied the caches.
+        words: list[float] = [0, arena.address if arena else 0, *framed]
+        for buffer in self._pick_inputs(inputs):
+            words.append(buffer.address)
+        results = []
+        for nbytes in result_bytes:
+            results.append(buffer := Buffer.allocate(nbytes))
+            words.append(buffer.address)
+        words += self._pick_scalars(scalars)
+        frame = self._pack(*words)
         if self._overwritten:
             inputs = list(inputs)
             lost = _lost()
@@ -115,16 +119,6 @@ class CpuProgram:
         if self._outputs is None:
             return results
         return [(inputs if space == "input" else results)[k] for space, k, _ in self._outputs]
-
-
-_address = operator.attrgetter("address")
-
-
-def _picker(keys: Sequence[Any]) -> Callable[[Any], Sequence[Any]]:
-    """`operator.itemgetter`, but giving a sequence for any number of keys."""
-    if len(keys) > 1:
-        return operator.itemgetter(*keys)
-    return (lambda items: (items[keys[0]],)) if keys else lambda _: ()
 
 
 @lru_cache(maxsize=1)
