@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import itertools
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from tarry.backends.cpu.target import Target
 from tarry.backends.protocol import CodeStore
 from tarry.core.metrics import counters
 
-# LLVM's global context serves one thread at a time. It is held across `fork`, so that a child
-# never inherits a half-finished compilation.
+LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
+
+# llvmlite lets one thread at a time into LLVM, though threads that share no context and no machine
+# need not take turns. Going round its lock uses its internals, which were read in these releases.
+CAN_COMPILE_IN_PARALLEL = llvmlite.__version__.startswith("0.50.")
+# Each thread's machine takes some megabytes, and few programs have new kernels for more.
+MOST_COMPILING_THREADS = 8
+
+# The machines and the linker serve one caller at a time. The lock is held across `fork`, so that a
+# child never inherits a half-finished compilation.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -32,7 +44,8 @@ _library_numbers = itertools.count()
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, number: int) -> Any:
+    """Each thread of a compilation has one of its own."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -49,23 +62,94 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def _parse(ir: str, target: Target) -> Any:
-    module = llvm.parse_assembly(ir)
-    module.triple = target.triple
-    module.data_layout = str(_machine(target).target_data)
-    module.verify()
-    return module
+@contextmanager
+def _parsed(ir: str, target: Target, machine: Any) -> Iterator[Any]:
+    # A context keeps every constant that it has seen, so each module gets a new one.
+    with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        yield module
+
+
+def _emit_unlocked(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object(module)`, but leaving llvmlite's lock free while LLVM works."""
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def object_code(ir: str, target: Target) -> bytes:
     """No optimiser runs: the IR is already vectorised, and the passes would only cost time."""
-    with _lock, _parse(ir, target) as module:
-        return bytes(_machine(target).emit_object(module))
+    with _lock, _parsed(ir, target, _machine(target, 0)) as module:
+        return bytes(_machine(target, 0).emit_object(module))
+
+
+def object_codes(irs: Sequence[str], target: Target, threads: int) -> list[bytes]:
+    """The `object_code` of each, on up to `threads` threads."""
+    threads = min(threads, len(irs), MOST_COMPILING_THREADS)
+    if threads < 2 or not CAN_COMPILE_IN_PARALLEL:
+        return [object_code(ir, target) for ir in irs]
+    # Taken from the end, longest first, so that the threads finish together.
+    waiting = sorted(irs, key=len)
+    codes: dict[str, bytes] = {}
+
+    def work(machine: Any) -> None:
+        while True:
+            try:
+                ir = waiting.pop()
+            except IndexError:
+                return
+            with _parsed(ir, target, machine) as module:
+                codes[ir] = _emit_unlocked(machine, module)
+
+    with _lock:
+        own, *others = (_machine(target, number) for number in range(threads))
+        try:
+            with _helped(work, others):
+                try:
+                    work(own)
+                finally:
+                    waiting.clear()
+        except BaseException:
+            # A second Ctrl-C can leave a helper at work, and its machine must not be lent again.
+            _machine.cache_clear()
+            raise
+    # What a helper failed at is tried again here, where its error reaches the caller.
+    return [codes.get(ir) or object_code(ir, target) for ir in irs]
+
+
+@contextmanager
+def _helped(work: Callable[[Any], None], machines: Sequence[Any]) -> Iterator[None]:
+    """Run `work` with each machine on a thread, if the system has one, and wait for them all."""
+
+    def quietly(machine: Any) -> None:
+        with suppress(Exception):
+            work(machine)
+
+    started = []
+    try:
+        # No thread can start while Python exits, or past the limit on a process.
+        with suppress(RuntimeError):
+            for machine in machines:
+                helper = threading.Thread(target=quietly, args=[machine], name="tarry-compile")
+                helper.start()
+                started.append(helper)
+        yield
+    finally:
+        for helper in started:
+            helper.join()
 
 
 def assembly(ir: str, target: Target) -> str:
-    with _lock, _parse(ir, target) as module:
-        return str(_machine(target).emit_assembly(module))
+    with _lock, _parsed(ir, target, _machine(target, 0)) as module:
+        return str(_machine(target, 0).emit_assembly(module))
 
 
 class Library:
@@ -83,12 +167,14 @@ class Library:
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in names}
 
 
-def cached_object_code(ir: str, target: Target, store: CodeStore, *, counted: bool) -> bytes:
-    """Object code from the store if it is there. `counted` says that `ir` is a kernel.
+def key_of(ir: str, target: Target) -> str:
+    """It is made of everything that LLVM is given, so it cannot leave anything out."""
+    return hashlib.sha256(f"{LLVM_VERSION}\n{target}\n{ir}".encode()).hexdigest()
 
-    The key is made of everything that LLVM is given, so it cannot leave anything out.
-    """
-    key = hashlib.sha256(f"{llvm.llvm_version_info}\n{target}\n{ir}".encode()).hexdigest()
+
+def cached_object_code(ir: str, target: Target, store: CodeStore, *, counted: bool) -> bytes:
+    """Object code from the store if it is there. `counted` says that `ir` is a kernel."""
+    key = key_of(ir, target)
     code = store.get(key)
     if code is None:
         code = object_code(ir, target)
