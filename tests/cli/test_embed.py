@@ -1,3 +1,4 @@
+import errno
 import io
 import json
 
@@ -57,6 +58,55 @@ def test_standard_input_follows_the_arguments(embed, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("a\u2028cat\n".encode())))
     entries = json.loads(embed("dog", "--file", "-", "--json")[1])
     assert [entry["text"] for entry in entries] == ["dog", "a\u2028cat"]
+
+
+def test_a_npy_file_has_the_rows_in_the_order_of_the_lines(embed, tmp_path, monkeypatch):
+    monkeypatch.setattr("tarry.models.sentences.BATCH_TOKENS", 16)
+    texts = ["cat", *TEXTS, "dog", "a cat sat", "on a mat the dog ran"]
+    (tmp_path / "texts").write_text("\n".join(texts))
+    output = tmp_path / "out.NPY"
+    assert embed("--file", str(tmp_path / "texts"), "-o", str(output)) == (0, "", "")
+    assert np.load(output).dtype == np.float32
+    tiny.assert_close(np.load(output), unit(means(texts)))
+
+
+def test_a_failed_write_keeps_the_older_file(embed, tmp_path, monkeypatch):
+    def fill_the_disk(file, *arguments, **keywords):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    output = tmp_path / "out.npy"
+    output.write_bytes(b"older")
+    before = set(tmp_path.iterdir())
+    monkeypatch.setattr(np, "save", fill_the_disk)
+    status, _, err = embed("cat", "-o", str(output))
+    assert status == 1 and "out.npy: No space left" in err
+    assert output.read_bytes() == b"older" and set(tmp_path.iterdir()) == before
+
+
+def test_writing_through_a_link_keeps_the_link_and_the_mode(embed, tmp_path):
+    target, link = tmp_path / "private.npy", tmp_path / "link.npy"
+    target.touch(0o600)
+    link.symlink_to(target)
+    assert embed("cat", "-o", str(link))[0] == 0
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
+    assert np.load(target).shape == (1, 16)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("out.txt", "must end in .npy"), ("absent/out.npy", "no folder"), ("a.npy", "is a folder")],
+)
+def test_a_bad_output_is_refused_before_the_model_loads(embed, tmp_path, name, message):
+    (tmp_path / "a.npy").mkdir()
+    (tmp_path / "config.json").unlink()
+    status, _, err = embed("cat", "-o", str(tmp_path / name))
+    assert status == 1 and message in err
+
+
+def test_quantised_embeddings_are_close(embed):
+    vectors = np.loadtxt(io.StringIO(embed(*TEXTS, "--quantize", "int8")[1]))
+    assert 1e-4 < np.abs(vectors - unit(means(TEXTS))).max() < 0.05
 
 
 def test_truncation_is_reported(embed):

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tarry import models
 from tarry.cli import main
 from tests.models import tiny
 
@@ -57,6 +58,15 @@ def test_a_seed_repeats_the_draws(tmp_path, capsys):
     assert outputs[0] == outputs[1] != outputs[2]
 
 
+def test_the_flags_mean_what_the_arguments_mean(tmp_path, capsys):
+    tiny.write_model(tmp_path, "llama")
+    flags = "--max-tokens 12 --temperature 4 --top-k 9 --top-p 0.7 --seed 3 --quantize int4"
+    assert main(["generate", str(tmp_path), "Hello", *flags.split()]) == 0
+    model, prompt = models.load(tmp_path, "int4"), TOKENIZER.encode("Hello").ids
+    expected = model.generate(prompt, 12, temperature=4, top_k=9, top_p=0.7, seed=3)
+    assert capsys.readouterr().out == TOKENIZER.decode(list(expected)) + "\n"
+
+
 @pytest.mark.parametrize(
     ("kind", "arguments", "message"),
     [
@@ -65,6 +75,7 @@ def test_a_seed_repeats_the_draws(tmp_path, capsys):
         ("gpt2", ["x", "--max-tokens", "63"], "there is room for 62 new ones"),
         ("gpt2", ["x", "--max-tokens", "0"], "--max-tokens must be at least 1"),
         ("gpt2", ["x", "--temperature", "-1"], "temperature must be"),
+        ("gpt2", ["x", "--top-p", "1.5", "--quantize", "int8"], "top_p must be"),
         ("gpt2", ["x"], "model.safetensors is cut off or damaged"),
         ("bert", ["x"], "try `tarry embed`"),
     ],

@@ -150,10 +150,15 @@ def test_sampling_repeats_with_a_seed_and_cools_to_greedy(llama):
     assert cold == tiny.greedy("llama", weights, PROMPT, 12)
 
 
-def test_draws_follow_the_tempered_distribution():
-    draws, logits = np.random.default_rng(0), np.log(np.float32([1, 4, 16])) + 500
-    counts = np.bincount([decoder._sample(logits, 2.0, draws) for _ in range(4000)])
-    np.testing.assert_allclose(counts / 4000, [1 / 7, 2 / 7, 4 / 7], atol=0.025)
+def test_top_k_and_top_p_narrow_the_draws(llama):
+    weights, model = llama
+    greedy = tiny.greedy("llama", weights, PROMPT, 12)
+    assert list(model.generate(PROMPT, 12, temperature=9.0, top_k=1)) == greedy
+    assert list(model.generate(PROMPT, 12, temperature=9.0, top_p=1e-9)) == greedy
+    ids = [*PROMPT, *model.generate(PROMPT, 12, top_k=3, seed=0)]
+    best = np.argsort(tiny.llama(weights, ids))[len(PROMPT) - 1 : -1, -3:]
+    assert all(token in row for token, row in zip(ids[len(PROMPT) :], best))
+    assert ids[len(PROMPT) :] != greedy
 
 
 def test_zero_tokens_yield_nothing(llama):
@@ -203,6 +208,11 @@ def test_bad_ids_are_refused_at_the_call(llama, ids, error, message):
         ({"max_tokens": 2.5}, "max_tokens must be"),
         ({"temperature": -1}, "temperature must be"),
         ({"temperature": float("nan")}, "temperature must be"),
+        ({"top_k": 0}, "top_k must be"),
+        ({"top_k": 0.9}, "top_k must be"),
+        ({"top_p": 0}, "top_p must be"),
+        ({"top_p": 90}, "top_p must be"),
+        ({"top_p": float("nan")}, "top_p must be"),
         ({"seed": -1}, "seed must be"),
     ],
 )

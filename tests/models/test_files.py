@@ -73,7 +73,7 @@ class Hub(ThreadingHTTPServer):
         self.root, self.folder = root, root / "served"
         self.requests, self.is_down = [], False
 
-    def load(self, name, **settings):
+    def load(self, name, script=LOAD, **settings):
         """In a new process, because the client reads its address as it is imported."""
         kept = {
             key: value
@@ -86,7 +86,7 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "NO_PROXY": "*",
         }
-        command = [sys.executable, "-c", LOAD, name]
+        command = [sys.executable, "-c", script, name]
         environment = kept | ours | settings
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert (result.returncode, result.stderr) == (0, "")
@@ -110,6 +110,20 @@ def test_a_model_downloads_once_and_then_needs_no_network(hub):
     hub.is_down = True
     assert hub.load(NAME) == "260"
     assert hub.requests == []
+
+
+def test_a_cached_model_loads_without_importing_the_client(hub):
+    tiny.write_model(hub.folder, "bert")
+    script = LOAD + "print('huggingface_hub.file_download' in sys.modules)"
+    assert [hub.load(NAME, script).split() for _ in range(2)] == [["40", "True"], ["40", "False"]]
+
+
+def test_a_small_file_that_the_cache_lacks_is_downloaded(hub):
+    tiny.write_json(hub.folder / "generation_config.json", {"eos_token_id": 7})
+    script = LOAD.replace("vocab_size", "eos_token_ids")
+    assert hub.load(NAME, script) == "(7,)"
+    next(hub.root.glob("home/**/generation_config.json")).unlink()
+    assert hub.load(NAME, script) == "(7,)"
 
 
 def test_an_unimplemented_model_is_refused_before_its_weights_download(hub):

@@ -66,6 +66,42 @@ def test_shards_load(tmp_path):
         models.load(tmp_path)
 
 
+def test_a_bad_shard_or_index_is_named_before_any_tensor_is_read(tmp_path):
+    write_shards(tmp_path, tiny.write_model(tmp_path, "llama"))
+    shard = tmp_path / "part-2.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1])
+    before = ty.metrics()
+    with pytest.raises(ty.FileError, match=r"part-2\.safetensors is cut off"):
+        models.load(tmp_path)
+    assert (ty.metrics() - before).bytes_allocated < 1000
+    shard.write_bytes((tmp_path / "part-0.safetensors").read_bytes())
+    with pytest.raises(ty.FileError, match=r"part-2\.safetensors holds a second tensor"):
+        models.load(tmp_path)
+    tiny.write_json(tmp_path / "model.safetensors.index.json", {})
+    with pytest.raises(ty.FileError, match="lists no shards"):
+        models.load(tmp_path)
+
+
+def test_a_file_whose_data_is_not_aligned_loads(tmp_path):
+    weights = tiny.write_model(tmp_path, "gpt2")
+    data = (tmp_path / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    shifted = (end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:]
+    (tmp_path / "model.safetensors").write_bytes(shifted)
+    assert_holds(models.load(tmp_path), weights, prefix="transformer.")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_gpt2_holds_a_row_for_each_output_and_survives_saving(tmp_path, dtype):
+    weights = tiny.write_model(tmp_path, "gpt2", tiny.random_weights("gpt2", dtype))
+    model = models.load(tmp_path)
+    weight = model.transformer.h[0].mlp.c_fc.weight
+    assert weight.shape == (16, 64) and weight.is_contiguous("F")
+    assert weight.storage_dtype == (ty.float16 if dtype is np.float16 else ty.float32)
+    ty.save(tmp_path / "model.safetensors", model.state_dict())
+    assert_holds(models.load(tmp_path), weights, prefix="transformer.")
+
+
 def test_an_index_cannot_name_a_file_outside_the_folder(tmp_path):
     folder = tmp_path / "model"
     tiny.write_model(folder, "llama")
@@ -202,8 +238,6 @@ def test_quantised_weights_are_refused(tmp_path):
     tiny.write_model(tmp_path, "llama", tiny.random_weights("llama", np.int8))
     with pytest.raises(ty.ModelError, match="does not implement I8 weights"):
         models.load(tmp_path)
-    with pytest.raises(ty.ModelError, match="does not implement quantize='int8'"):
-        models.load(tmp_path, quantize="int8")
 
 
 def test_a_wrong_path_is_not_taken_for_a_hub_name(tmp_path):

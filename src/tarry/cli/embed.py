@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 import tarry as ty
 from tarry.cli import saving
-from tarry.cli.terminal import add_quantize, note, progress, write
+from tarry.cli.pretrained import add_quantize, wrong_kind
+from tarry.cli.terminal import note, progress, write
 from tarry.models import sentences
 from tarry.models.bert import Bert
 from tarry.models.checkpoint import weight_files
@@ -78,7 +79,7 @@ def run(options: argparse.Namespace) -> None:
     files = locate(options.model)
     model = build(files)
     if not isinstance(model, Bert):
-        raise ty.ModelError(f"{files.name} is a decoder, not an encoder: try `tarry generate`")
+        raise wrong_kind(files.name, model, "embed")
     recipe = sentences.Recipe.read(files, model.context_length)
     tokenizer = Tokenizer(files)
     with progress("Tokenizing") as advance:

@@ -8,7 +8,8 @@ import time
 from collections.abc import Iterator
 
 import tarry as ty
-from tarry.cli.terminal import add_quantize, count, note, progress, write
+from tarry.cli.pretrained import add_quantize, wrong_kind
+from tarry.cli.terminal import count, note, progress, write
 from tarry.models.chat import ChatTemplate
 from tarry.models.checkpoint import weight_files
 from tarry.models.decoder import Decoder
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
     files = locate(options.model)
     model = build(files)
     if not isinstance(model, Decoder):
-        raise ty.ModelError(f"{files.name} is an encoder and cannot generate: try `tarry embed`")
+        raise wrong_kind(files.name, model, "generate")
     tokenizer = Tokenizer(files)
     template = None if options.raw else ChatTemplate.find(files)
     if template is None:

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 from tarry.models.checkpoint import Progress
-from tarry.nn.quantized import FORMATS
 
 # Control characters other than tab and newline: a terminal would obey them.
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
 }
-
-
-def add_quantize(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--quantize", choices=list(FORMATS), help="round the weights to this format as they load"
-    )
 
 
 def write(text: str) -> None:

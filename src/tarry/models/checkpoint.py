@@ -57,16 +57,21 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: ty.DType
 
-    def mapped(self) -> NDArray[Any]:
-        """The elements in the file. Its pages count as ours only while this array lives."""
-        if not math.prod(self.shape):
-            return np.empty(self.shape, self.dtype.numpy)
+    def read(self) -> NDArray[Any]:
+        """The elements, mapped if they can be. The pages count as ours while this array lives."""
+        dtype, count = self.dtype.numpy, math.prod(self.shape)
         with _reading(self.path):
-            return np.asarray(np.memmap(self.path, self.dtype.numpy, "r", self.start, self.shape))
+            # Older files do not align their data, and kernels cannot read that where it lies.
+            if count == 0 or self.start % dtype.itemsize:
+                return np.fromfile(self.path, dtype, count, offset=self.start).reshape(self.shape)
+            return np.asarray(np.memmap(self.path, dtype, "r", self.start, self.shape))
 
 
-def is_saved_by_tarry(path: Path) -> bool:
-    return "tarry.kind" in (_header(path)[1].get("__metadata__") or {})
+def is_quantized(path: Path) -> bool:
+    """Whether `ty.save` wrote the file, from a quantised model."""
+    _, header = _header(path)
+    is_ours = "tarry.kind" in (header.get("__metadata__") or {})
+    return is_ours and any(key.endswith(".codes") for key in header)
 
 
 def read_weights(
@@ -82,19 +87,19 @@ def read_weights(
     done, total = 0, sum(sizes.values())
     # A tensor is briefly in memory twice, so the largest go first, while there is room.
     for name in sorted(entries, key=lambda name: -sizes[name]):
-        weights[name] = convert(name, entries[name].mapped())
+        weights[name] = convert(name, entries[name].read())
         done += sizes[name]
         if progress:
             progress(done, total)
     return weights
 
 
-def as_weight(array: NDArray[Any]) -> ty.Tensor:
-    """A float32 copy. Decoding is bound by memory, so 16 bits stay 16, and widen in registers."""
-    if array.itemsize > 2:
-        return ty.asarray(array, dtype=ty.float32)
-    stored = ty.asarray(array)
-    return stored.astype(ty.float32).stored_as(stored.dtype)
+def as_weight(values: NDArray[Any] | ty.Tensor) -> ty.Tensor:
+    """As float32. Decoding is bound by memory, so 16 bits stay 16, and widen in registers."""
+    stored = ty.asarray(values)
+    if stored.dtype in (ty.float16, ty.bfloat16):
+        return stored.astype(ty.float32).stored_as(stored.dtype)
+    return stored if stored.dtype == ty.float32 else stored.astype(ty.float32).eval()
 
 
 def _entries(paths: list[Path], rename: Callable[[str], str | None]) -> dict[str, Entry]:

@@ -47,6 +47,10 @@ class GPT2(Decoder):
             return None
         return f"transformer.{key}" if key.startswith(("wte.", "wpe.", "h.", "ln_f.")) else key
 
+    def is_transposed_in_memory(self, name: str) -> bool:
+        # One token's product streams fastest when each output's weights lie together.
+        return name.endswith((".c_attn.weight", ".c_proj.weight", ".c_fc.weight"))
+
 
 class Transformer(nn.Module):
     def __init__(self, config: Config, head_size: int) -> None:

@@ -60,6 +60,12 @@ class Llama(Decoder):
             return None
         return f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
 
+    def needs_eight_bits(self, name: str) -> bool:
+        # With grouped heads the values' projection is small, and several heads repeat its errors.
+        attention = self.model.layers[0].self_attn
+        is_grouped = attention.v_proj.out_features < attention.q_proj.out_features
+        return is_grouped and name.endswith(".v_proj.weight")
+
 
 class Transformer(nn.Module):
     def __init__(self, config: Config, key_value_heads: int, head_size: int) -> None:

@@ -13,7 +13,7 @@ from tarry.models.bert import Bert
 from tarry.models.checkpoint import (
     Progress,
     as_weight,
-    is_saved_by_tarry,
+    is_quantized,
     read_weights,
     weight_files,
 )
@@ -23,19 +23,25 @@ from tarry.models.files import ModelFiles, locate
 from tarry.models.gpt2 import GPT2
 from tarry.models.llama import Llama
 from tarry.models.parts import Pretrained
+from tarry.models.resnet import ResNet
 from tarry.nn import initial, quantized
 
-ARCHITECTURES: dict[str, type[Pretrained]] = {"llama": Llama, "gpt2": GPT2, "bert": Bert}
+ARCHITECTURES: dict[str, type[Pretrained]] = {
+    "llama": Llama,
+    "gpt2": GPT2,
+    "bert": Bert,
+    "resnet": ResNet,
+}
 
 
 def load(
     hub_name_or_folder: str | os.PathLike[str], quantize: str | None = None, device: Any = None
 ) -> Any:
-    """A Llama, GPT-2 or BERT model with its weights: a `tarry.nn.Module` in eval mode.
+    """A Llama, GPT-2, BERT or ResNet model with its weights: a `tarry.nn.Module` in eval mode.
 
     A decoder gives logits from `model(input_ids)` and token ids from `model.generate(ids)`. An
-    encoder gives its last hidden state from `model(input_ids, attention_mask)`.
-    `quantize` is "int8", "int4" or "float8", as for `nn.quantize`.
+    encoder gives its last hidden state from `model(input_ids, attention_mask)`, and a classifier
+    logits from `model(pixels)`. `quantize` is "int8", "int4" or "float8", as for `nn.quantize`.
 
     >>> from tarry import models
     >>> model = models.load("openai-community/gpt2")  # doctest: +SKIP
@@ -74,17 +80,17 @@ def load_weights(
     progress: Progress | None = None,
     quantize: str | None = None,
 ) -> None:
-    if len(paths) == 1 and is_saved_by_tarry(paths[0]):
-        _load_saved(model, name, paths[0], quantize)
+    if len(paths) == 1 and is_quantized(paths[0]):
+        _load_quantized(model, name, paths[0], quantize)
         return
-    matrices = quantized.matrices(model, quantize) if quantize else []
+    matrices = _matrices(model, quantize)
     by_name = {name: matrix for matrix in matrices for name in matrix.names}
     encoded = {}
 
     def convert(name: str, array: NDArray[Any]) -> ty.Tensor:
         matrix = by_name.get(name)
         if matrix is None or array.shape != matrix.layers[0].weight.shape:
-            return as_weight(array)
+            return _laid_out(model, name, array)
         # The floats are never copied. What is checked against the model stays a lazy tensor.
         encoded[matrix.names[0]] = codes, scales = matrix.encode(array)
         rows = quantized.decode(codes, scales, ty.float32)
@@ -96,32 +102,40 @@ def load_weights(
         matrix.install(*encoded[matrix.names[0]])
 
 
-def _load_saved(model: Pretrained, name: str, path: Path, quantize: str | None) -> None:
-    """Load what `ty.save` made of a model's `state_dict()`, which may be quantised already."""
+def _matrices(model: Pretrained, quantize: str | None) -> list[quantized.Matrix]:
+    matrices = quantized.matrices(model, quantized.format_dtype(quantize)) if quantize else []
+    for matrix in matrices:
+        if matrix.format == ty.int4 and model.needs_eight_bits(matrix.names[0]):
+            matrix.format = ty.int8
+    return matrices
+
+
+def _laid_out(model: Pretrained, name: str, array: NDArray[Any]) -> ty.Tensor:
+    if array.ndim == 2 and model.is_transposed_in_memory(name):
+        return as_weight(_row_major(array.T)).T
+    return as_weight(array)
+
+
+# Several times as fast as NumPy's copy of a transposed matrix.
+_row_major = ty.compile(ty.Tensor.copy)
+
+
+def _load_quantized(model: Pretrained, name: str, path: Path, quantize: str | None) -> None:
+    """Load what `ty.save` made of a quantised model's `state_dict()`."""
     saved = ty.load(path)
-    if not isinstance(saved, dict) or not all(
-        isinstance(key, str) and isinstance(x, ty.Tensor) for key, x in saved.items()
-    ):
+    if not isinstance(saved, dict) or not all(isinstance(x, ty.Tensor) for x in saved.values()):
         raise ty.FileError(f"{path} should hold a model's state_dict(), and nothing around it")
-    dtypes = {x.dtype for key, x in saved.items() if key.endswith(".codes")}
-    if not dtypes:
-        renamed = ((model.parameter_name(key), x) for key, x in saved.items())
-        _assign(model, name, {key: _widened(x) for key, x in renamed if key is not None})
-        if quantize:
-            quantized.quantize(model, quantize)
-        return
-    # Tables are int8 in every format, so any other dtype tells which this is.
-    found = next((key for key in ("int4", "float8") if quantized.FORMATS[key] in dtypes), "int8")
-    if quantize not in (None, found):
-        raise ty.ModelError(f"{name} is quantised to {found}: for {quantize}, load the original")
-    for matrix in quantized.matrices(model, found):
-        matrix.install(*matrix.blank())
+    found = set()
+    for matrix in quantized.matrices(model, ty.int8):
+        codes = saved.get(f"{matrix.names[0].removesuffix('weight')}codes")
+        if codes is not None and codes.dtype in quantized.FORMATS.values():
+            matrix.format = codes.dtype
+            matrix.install(*matrix.blank())
+            found.add(codes.dtype)
+    # Every format has some int8, so that counts only if it is alone.
+    if quantize and (found - {ty.int8} or found) != {quantized.FORMATS[quantize]}:
+        raise ty.ModelError(f"{name} is already quantised, and not to {quantize}")
     _assign(model, name, saved)
-
-
-def _widened(x: ty.Tensor) -> ty.Tensor:
-    is_float32 = x.dtype == ty.float32 or not ty.isdtype(x.dtype, "real floating")
-    return x if is_float32 else as_weight(x.numpy())
 
 
 def _assign(model: Pretrained, name: str, weights: dict[str, ty.Tensor]) -> None:

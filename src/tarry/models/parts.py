@@ -30,6 +30,14 @@ class Pretrained(nn.Module):
         """
         raise NotImplementedError
 
+    def is_transposed_in_memory(self, name: str) -> bool:
+        """Whether a parameter is best held as the transposed view of a row-major matrix."""
+        return False
+
+    def needs_eight_bits(self, name: str) -> bool:
+        """Whether a weight would lose much in int4 and save little."""
+        return False
+
 
 def _gelu_tanh(x: ty.Tensor) -> ty.Tensor:
     return ty.gelu(x, approximate="tanh")

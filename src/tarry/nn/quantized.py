@@ -18,8 +18,12 @@ FORMATS = {"int8": ty.int8, "int4": ty.int4, "float8": ty.float8}
 BLOCK = 32
 SMALLEST_BLOCK = 8
 # The levels at which a block's peak is tried: this many, from the first on, a step apart.
-TRIALS, FIRST_LEVEL, LEVEL_STEP = 10, -7.0, -0.2
+TRIALS, FIRST_LEVEL, LEVEL_STEP = 8, -7.1, -0.25
+# An error in a large weight harms a model more. It counts by the weight's square, as a share of the
+# peak's, plus this.
+IMPORTANCE_OF_ZERO = 0.15
 
+Pair = tuple[ty.Tensor, ty.Tensor]
 AnyModule = TypeVar("AnyModule", bound=Module)
 
 
@@ -42,7 +46,7 @@ def quantize(module: AnyModule, format: str) -> AnyModule:
             f"nn.quantize takes a Module, not {type(module).__name__}: "
             "for a tensor, see ty.quantize"
         )
-    found = matrices(module, format)
+    found = matrices(module, format_dtype(format))
     if not found:
         raise ty.ArgumentError(
             f"this {type(module).__name__} has no Linear or Embedding that is not yet quantised"
@@ -89,7 +93,7 @@ class QuantizedEmbedding(QuantizedLayer, Embedding):
     """A lookup fuses with the decoding, so only the rows that it takes are decoded."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Matrix:
     """One weight that is to be quantised, with all the layers that share it."""
 
@@ -101,7 +105,7 @@ class Matrix:
     def is_transposed(self) -> bool:
         return QuantizedLayer.counterparts[type(self.layers[0])].is_transposed
 
-    def encode(self, weight: Any) -> tuple[ty.Tensor, ty.Tensor]:
+    def encode(self, weight: Any) -> Pair:
         """The codes and scales of a tensor, or of a NumPy array, which is read where it lies."""
         rows = weight.T if self.is_transposed else weight
         if self.format != ty.int4:
@@ -110,7 +114,7 @@ class Matrix:
         block = _block(width)
         return _encode_blocks(rows.reshape((count, width // block, block)))
 
-    def blank(self) -> tuple[ty.Tensor, ty.Tensor]:
+    def blank(self) -> Pair:
         """Codes and scales of the right shapes, for saved ones to replace."""
         shape = self.layers[0].weight.shape
         count, width = shape[::-1] if self.is_transposed else shape
@@ -126,9 +130,8 @@ class Matrix:
             layer.freeze()
 
 
-def matrices(module: Module, format: str) -> list[Matrix]:
-    """The weights below `module` that a format applies to."""
-    dtype = format_dtype(format)
+def matrices(module: Module, dtype: ty.DType) -> list[Matrix]:
+    """The weights below `module` that can be quantised, each with the dtype of its codes."""
     found = []
     for slots in module._slots_by_tensor():
         uses = [
@@ -141,9 +144,8 @@ def matrices(module: Module, format: str) -> list[Matrix]:
             # A table is each token's only source, and often the output layer too: errors in it
             # cost far more than errors elsewhere.
             is_table = any(isinstance(layer, Embedding) for layer in layers)
-            found.append(
-                Matrix([slot.name for slot in uses], layers, ty.int8 if is_table else dtype)
-            )
+            names = [slot.name for slot in uses]
+            found.append(Matrix(names, layers, ty.int8 if is_table else dtype))
     return found
 
 
@@ -169,8 +171,12 @@ def _usable(scales: ty.Tensor) -> ty.Tensor:
     return ty.where(scales == 0, 1.0, scales)
 
 
+def _nearest(x: ty.Tensor) -> ty.Tensor:
+    return ty.clip(ty.round(x), -8, 7)
+
+
 @ty.compile
-def _encode_rows(rows: ty.Tensor, format: ty.DType) -> tuple[ty.Tensor, ty.Tensor]:
+def _encode_rows(rows: ty.Tensor, format: ty.DType) -> Pair:
     """One scale for each row, which puts its peak on the highest level."""
     rows = rows.astype(ty.float32, copy=False)
     highest = ty.iinfo(format).max if format == ty.int8 else ty.finfo(format).max
@@ -179,28 +185,25 @@ def _encode_rows(rows: ty.Tensor, format: ty.DType) -> tuple[ty.Tensor, ty.Tenso
 
 
 @ty.compile
-def _encode_blocks(blocks: ty.Tensor) -> tuple[ty.Tensor, ty.Tensor]:
+def _encode_blocks(blocks: ty.Tensor) -> Pair:
     """int4, with the scale of each block chosen from several by its weighted squared error.
 
     A scale takes the sign that sends the block's peak to the negative side, which has one level
-    more. Each trial rounds the block, and then fits the scale to those codes by least squares.
+    more. The best trial's scale is then fitted to its codes by least squares.
     """
     blocks = blocks.astype(ty.float32, copy=False)
     least, greatest = ty.min(blocks, axis=-1), ty.max(blocks, axis=-1)
     peaks = _usable(ty.where(-least > greatest, least, greatest))
-    units = (blocks / peaks[..., None])[..., None, :]
-    levels = FIRST_LEVEL + LEVEL_STEP * ty.iota((TRIALS, 1), device=blocks.device)
-    codes = ty.clip(ty.round(units * levels), -8, 7)
-    # Large weights matter more to a model than their squared error says.
-    weighted = units * units * codes
-    agreement, energy = ty.sum(weighted * units, axis=-1), ty.sum(weighted * codes, axis=-1)
-    fitted = agreement / _usable(energy)
-    gains = fitted * agreement
-    # The scale is negative, so of equal gains this takes the finest.
-    best = ty.max(
-        ty.where(gains < ty.max(gains, axis=-1, keepdims=True), -math.inf, fitted), axis=-1
-    )
-    scales = _usable(best * peaks).stored_as(ty.bfloat16)
+    units = blocks / peaks[..., None]
+    importance = units * units + IMPORTANCE_OF_ZERO
+    levels = FIRST_LEVEL + LEVEL_STEP * ty.iota((TRIALS,), device=blocks.device)
+    exact = units[..., None, :] * levels[:, None]
+    errors = ty.sum(importance[..., None, :] * ty.square(exact - _nearest(exact)), axis=-1)
+    best = ty.argmin(errors / (levels * levels), axis=-1).astype(ty.float32)
+    codes = _nearest(units * (FIRST_LEVEL + LEVEL_STEP * best)[..., None])
+    weighted = importance * codes
+    fitted = ty.sum(weighted * units, axis=-1) / _usable(ty.sum(weighted * codes, axis=-1))
+    scales = _usable(fitted * peaks).stored_as(ty.bfloat16)
     count, parts, block = blocks.shape
     rows = ty.reshape(blocks, (count, parts * block))
     return ty.quantize(rows, scales, ty.int4, axis=1), scales
