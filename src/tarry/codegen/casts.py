@@ -5,7 +5,18 @@ from typing import NamedTuple
 from tarry.codegen.builder import Value
 from tarry.codegen.maths.floats import LAYOUTS, bits_of
 from tarry.core import dtypes
-from tarry.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint32
+from tarry.core.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    uint32,
+)
 
 
 class _Format(NamedTuple):
@@ -65,6 +76,8 @@ def widen(x: Value) -> Value:
         return x.to(float32)
     if not x.dtype.is_narrow_float:
         return x
+    if x.code.has_float16_conversion:
+        return _through_float16(x)
     layout, sign = _FORMATS[x.dtype], 1 << x.dtype.bits - 1
     bits = pattern(x).to(int32)
     magnitude = bits & sign - 1
@@ -73,6 +86,17 @@ def widen(x: Value) -> Value:
     unsigned = (normal.bitcast(float32) < layout.beyond).choose(normal, normal | 0xFF << 23)
     unsigned = (magnitude < 1 << layout.fraction_bits).choose(denormal, unsigned)
     return (unsigned | (bits & sign) << 32 - x.dtype.bits).bitcast(float32)
+
+
+def _through_float16(x: Value) -> Value:
+    """Widen an 8-bit float by putting its bits where float16 has them. Denormals stay denormals."""
+    bits = x.bitcast(int8).to(int16)
+    if x.dtype is dtypes.float8_e5m2:
+        return (bits << 8).bitcast(float16).to(float32)
+    # The exponent's top bit is now a copy of the sign. It has to be set for NaN alone, and that is
+    # the one pattern from which adding one carries so far.
+    bits = bits << 7
+    return (bits ^ (bits + (1 << 7)) & 1 << 14).bitcast(float16).to(float32) * 2.0**8
 
 
 def _drop_bits(bits: Value, count: int) -> Value:

@@ -11,7 +11,10 @@ from tarry.passes.unpack_int4 import unpack_int4
 
 
 def to_native(graph: Graph) -> Graph:
-    """A simplified graph in `dtypes.NATIVE` alone. Its inputs and outputs hold the same bytes."""
+    """A simplified graph that computes in `dtypes.NATIVE` alone, though an input may be int4.
+
+    Its inputs and outputs hold the same bytes.
+    """
     found = _dtypes_in(graph)
     native = graph
     if not found.isdisjoint(COMPLEX):

@@ -1,4 +1,4 @@
-"""Rewrites int4 values as int8 ones: inputs are unpacked, results wrapped and outputs packed."""
+"""Rewrites int4 values as int8 ones: inputs are widened, results wrapped and outputs packed."""
 
 from __future__ import annotations
 
@@ -30,14 +30,12 @@ _WRAPPING = {
 
 
 def unpack_int4(graph: Graph) -> Graph:
-    """An equivalent graph with no int4 node. Its inputs and outputs hold the same bytes."""
+    """An equivalent graph that only reads int4. Its inputs and outputs hold the same bytes."""
     values: dict[Node, Node] = {}
     packed: dict[Node, Node] = {}
     for node in graph.nodes:
         if node.primitive is primitives.PARAMETER and node.dtype is int4:
-            extent = int4.nbytes(sizes.product(node.shape))
-            packed[node] = build.parameter(node.payload, (extent,), int8)
-            values[node] = _unpack(packed[node], node.shape)
+            packed[node], values[node] = node, build.convert(node, int8)
         else:
             values[node] = _compute(node, [values[operand] for operand in node.operands])
             if node.primitive is primitives.RESHAPE and node.operands[0] in packed:
@@ -47,15 +45,6 @@ def unpack_int4(graph: Graph) -> Graph:
         if output.dtype is int4 and output not in packed:
             packed[output] = _pack(values[output])
     return Graph.of(packed.get(output, values[output]) for output in graph.outputs)
-
-
-def _unpack(packed: Node, shape: sizes.Shape) -> Node:
-    """Movement and three cheap steps, so it fuses into whatever reads the elements."""
-    (extent,) = packed.shape
-    both = Term(build.broadcast(build.reshape(packed, (extent, 1)), (extent, 2)))
-    is_first = Term(build.iota((extent, 2), 1)).equals(0)
-    flat = build.reshape((is_first.choose(both << 4, both) >> 4).node, (2 * extent,))
-    return build.reshape(build.slice_(flat, (0,), (1,), (sizes.product(shape),)), shape)
 
 
 def _pack(values: Node) -> Node:

@@ -6,11 +6,14 @@ import math
 from collections import defaultdict
 from functools import cache
 
-from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout
+from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, counts_blocks, is_multiple
 from tarry.core import sizes
 from tarry.core.sizes import Operation, Size, Symbol, Variable
 from tarry.schedule.indexing import symbols_that_vary, typical, variable
-from tarry.schedule.kernel import Loops
+from tarry.schedule.kernel import Fold, Kernel, Load, Loops
+
+# A fold's loop in blocks of a multiple of this keeps their length: vectors may fit inside them.
+SHORTEST_BLOCK = 8
 
 
 @cache
@@ -21,8 +24,11 @@ def _parameter(number: int) -> Symbol:
 class Abstraction:
     """Replaces the numbers in a kernel by parameters, except where code gains from knowing them."""
 
-    def __init__(self, layouts: dict[Variable, Layout]) -> None:
+    def __init__(self, layouts: dict[Variable, Layout], kernel: Kernel | None = None) -> None:
         self.arguments: list[Size] = []
+        loads, folds = (kernel.find(Load), kernel.find(Fold)) if kernel else ([], [])
+        self._packed = {load.index for load in loads if load.dtype.is_packed}
+        self._folded = {loop for fold in folds for loop in fold.loops}
         self._layouts = layouts
         self._operations: dict[Operation, Size] = {}
         self._loops: dict[Variable, Variable] = {}
@@ -58,17 +64,25 @@ class Abstraction:
         for atoms, coefficient in sizes.terms_of(size):
             fixed = [atom for atom in atoms if not symbols_that_vary(atom)]
             strides[tuple(filter(symbols_that_vary, atoms))] += sizes.product([coefficient, *fixed])
-        addends: list[Size] = [self.new(strides.pop((), 0))]
+
+        def parameter(value: Size) -> Size:
+            # Code that knows a position to be even can read whole bytes of a packed array.
+            is_even = size in self._packed and is_multiple(value, 2)
+            return 2 * self.new(value // 2) if is_even else self.new(value)
+
+        addends: list[Size] = [parameter(strides.pop((), 0))]
         for atoms in sorted(strides, key=repr):
             stride = strides[atoms]
             is_short = isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
-            factor = stride if is_short else self.new(stride)
+            factor = stride if is_short else parameter(stride)
             addends.append(sizes.product([factor, *map(self._atom, atoms)]))
         return sizes.total(addends)
 
     def _atom(self, atom: sizes.Atom) -> Size:
         if not isinstance(atom, Operation):
             return self.loop(atom) if isinstance(atom, Variable) else atom
+        if atom.left in self._folded and counts_blocks(atom, SHORTEST_BLOCK):
+            return self._atom(atom.left) // atom.right
         if atom not in self._operations:
             operands = self.size(atom.left), self.size(atom.right)
             self._operations[atom] = sizes.OPERATIONS[atom.name](*operands)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
 from tarry.backends.cpu.llvm import Function, Pointer
-from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout
+from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, is_multiple, lane_stride
 from tarry.codegen.builder import Value
-from tarry.core import sizes
-from tarry.core.dtypes import int64, uint8, uint32
+from tarry.core import dtypes, sizes
+from tarry.core.dtypes import int8, int32, int64, uint8, uint32
 from tarry.core.sizes import Operation, Size, Symbol, Variable
 from tarry.schedule.indexing import Lookup, variables_of
 from tarry.schedule.kernel import Indexed
@@ -30,6 +31,7 @@ class Addressing:
         self.code = code
         self.loops: dict[Variable, Layout] = {}
         self._known: dict[Size, Value] = dict(symbols.items())
+        self._gaps: dict[Variable, Symbol] = {}
 
     def bind(self, symbol: Symbol, value: Value) -> None:
         self._known[symbol] = value
@@ -38,6 +40,11 @@ class Addressing:
         """Enter a loop whose first point is `index`. An unrolled loop has none."""
         self.loops[loop] = layout
         self.bind(loop, self.code.constant(0, int64) if index is None else index)
+
+    def spread(self, loop: Variable, gap: Value) -> None:
+        """Set the distance between the copies of a loop that is about to open."""
+        self._gaps[loop] = Symbol(f"gap{gap.name}")
+        self.bind(self._gaps[loop], gap)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -69,6 +76,9 @@ class Addressing:
             left, right = self.index(size.left), self.index(size.right)
             if size.name in ("min", "max"):
                 return left.min(right) if size.name == "min" else left.max(right)
+            if isinstance(size.right, int) and size.right > 0 and size.right.bit_count() == 1:
+                shift = size.right.bit_length() - 1
+                return left & size.right - 1 if size.name == "mod" else left >> shift
             # Divisors are extents. One that is zero belongs to a loop that does not run.
             right = right.max(1)
             rest = left % right
@@ -93,7 +103,11 @@ class Addressing:
         lane: int = 0,
     ) -> Value:
         """The value of `index` in one lane of one copy."""
-        shifts = {loop: copy * self.loops[loop].lanes for loop, copy in point.items()}
+        shifts: dict[Variable, Size] = {
+            loop: copy * (self._gaps[loop] if layout.is_spread else layout.lanes)
+            for loop, copy in point.items()
+            for layout in [self.loops[loop]]
+        }
         if vector is not None:
             shifts[vector] = shifts.get(vector, 0) + lane
         moved: dict[Symbol, Size] = {
@@ -121,14 +135,28 @@ class Addressing:
         self, array: Pointer, term: Indexed, points: Sequence[Point], lookups: Sequence[Lookups]
     ) -> list[Value]:
         vector = self._vector(term.variables)
-        if vector is None:
-            return [(array + self._at(term.index, *each)).load() for each in zip(points, lookups)]
-        lanes, stride = self.loops[vector].lanes, term.stride(vector)
-        if stride not in (None, 1, -1) and not term.lookups:
-            for across in self.copied(term.variables):
-                if self.loops[across].copies == lanes and term.stride(across) == 1:
-                    return self._transposed(array, term.index, points, vector, across)
-        return [self._vector_load(array, term, vector, *each) for each in zip(points, lookups)]
+        stride = 0 if vector is None else lane_stride(term, vector, self.loops[vector].lanes)
+        if stride == 0:
+            vector = None
+        load = self._load_packed if term.dtype.is_packed else self._load
+        if vector is not None and stride not in (None, 1, -1) and not term.lookups:
+            across = self._across(term.index, vector)
+            if across is not None and not term.dtype.is_packed:
+                return self._transposed(array, term.index, points, vector, across)
+        return [load(array, term.index, vector, stride, *each) for each in zip(points, lookups)]
+
+    def byte(self, array: Pointer, term: Indexed, point: Point) -> Pointer:
+        """Where the first lane of a term lies, whose elements take a byte or half of one."""
+        return array.of(int8) + self._at(term.index // (8 // term.dtype.bits), point, {})
+
+    def _across(self, index: Size, vector: Variable) -> Variable | None:
+        """A loop whose copies are neighbours in memory, and make a square with `vector`."""
+        for loop in self.copied(variables_of(index)):
+            layout = self.loops[loop]
+            is_square = layout.step == layout.copies == self.loops[vector].lanes
+            if is_square and not layout.is_spread and sizes.coefficient_of(index, loop) == 1:
+                return loop
+        return None
 
     def prefetch(
         self,
@@ -150,15 +178,21 @@ class Addressing:
             if point.get(vector, 0) * vector_bytes % CACHE_LINE == 0:
                 (ahead + self._at(term.index, point, found)).prefetch()
 
-    def _vector_load(
-        self, array: Pointer, term: Indexed, vector: Variable, point: Point, lookups: Lookups
+    def _load(
+        self,
+        array: Pointer,
+        index: Size,
+        vector: Variable | None,
+        stride: Size | None,
+        point: Point,
+        lookups: Lookups,
     ) -> Value:
-        lanes, stride = self.loops[vector].lanes, term.stride(vector)
+        lanes = 1 if vector is None else self.loops[vector].lanes
 
         def pointer(lane: int) -> Pointer:
-            return array + self._at(term.index, point, lookups, vector, lane)
+            return array + self._at(index, point, lookups, vector, lane)
 
-        if stride == 1:
+        if stride == 1 or lanes == 1:
             return pointer(0).load(lanes)
         if stride == -1:
             backwards = pointer(lanes - 1).load(lanes)
@@ -166,6 +200,28 @@ class Addressing:
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
             return _every_nth(self.code, pointer(0), stride, lanes)
         return self.code.join([pointer(lane).load() for lane in range(lanes)])
+
+    def _load_packed(
+        self,
+        array: Pointer,
+        index: Size,
+        vector: Variable | None,
+        stride: Size | None,
+        point: Point,
+        lookups: Lookups,
+    ) -> Value:
+        """Elements of an int4 array, as int8."""
+        array, lanes = array.of(int8), 1 if vector is None else self.loops[vector].lanes
+        if vector is not None and stride == 1 and (index - vector) % 2 == 0:
+            return _nibbles(self.code, array + self._at(index // 2, point, lookups), lanes)
+        is_even = stride is not None and is_multiple(stride, 2)
+        halved = stride // 2 if stride is not None and is_even else None
+        both = self._load(array, index // 2, vector, halved, point, lookups)
+        halves = [
+            self._at(index % 2, point, lookups, vector, lane).to(int8)
+            for lane in range(1 if is_even else lanes)
+        ]
+        return both << 4 - 4 * self.code.join(halves) >> 4
 
     def _transposed(
         self,
@@ -187,6 +243,27 @@ class Addressing:
                 squares[key] = _transpose(self.code, [(array + row).load(lanes) for row in rows])
             values.append(squares[key][point[across]])
         return values
+
+    def store_all(
+        self, array: Pointer, index: Size, points: Sequence[Point], values: Sequence[Value]
+    ) -> None:
+        """Store at every point. Squares that lie the other way in memory are turned first."""
+        vector = self._vector(variables_of(index))
+        across = None
+        if vector is not None and sizes.coefficient_of(index, vector) not in (None, 1):
+            across = self._across(index, vector)
+        if vector is None or across is None:
+            for point, value in zip(points, values):
+                self.store(array, index, point, value)
+            return
+        lanes = self.loops[vector].lanes
+        squares: defaultdict[tuple[int, ...], list[Value]] = defaultdict(list)
+        for point, value in zip(points, values):
+            squares[tuple({**point, across: 0}.values())].append(self.code.splat(value, lanes))
+        for corner, rows in squares.items():
+            for lane, row in enumerate(_transpose(self.code, rows)):
+                place = self._at(index, dict(zip(points[0], corner)), {}, vector, lane)
+                (array + place).store(row)
 
     def store(
         self,
@@ -226,6 +303,22 @@ def _every_nth(code: Function, first: Pointer, stride: int, lanes: int) -> Value
     zeros = code.splat(code.constant(0, uint8), 2 * width)
     spread = code.shuffle(both, zeros, [byte for k in picks for byte in (k, *[2 * width] * 3)])
     return spread.bitcast(uint32).to(uint8)
+
+
+def _nibbles(code: Function, first: Pointer, lanes: int) -> Value:
+    """Give each lane the word that holds its nibble, shift that to the top, and bring it down.
+
+    Words are as wide as the lanes are likely to become, so that widening them costs nothing.
+    """
+    wide = int32 if 32 * lanes <= 2 * code.module.target.vector_bits else int8
+    word = dtypes.integer(min(wide.bits, 4 * lanes), signed=False)
+    each = word.bits // 4
+    words = first.of(word).load(lanes // each, is_aligned=False).to(wide)
+    if words.lanes > 1:
+        words = code.shuffle(words, words, [lane // each for lane in range(lanes)])
+    top = wide.bits - 4
+    shifts = code.constants([top - 4 * (lane % each) for lane in range(lanes)], wide)
+    return (words << shifts >> top).to(int8)
 
 
 def _transpose(code: Function, rows: list[Value]) -> list[Value]:

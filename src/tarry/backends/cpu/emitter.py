@@ -7,20 +7,24 @@ combination of the copies that it depends on, and work that copies have in commo
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from typing import NamedTuple
 
 from tarry.backends.cpu import sorting
 from tarry.backends.cpu.addressing import Addressing, Lookups, Point
+from tarry.backends.cpu.code_products import RUN, SUMS, CodeProduct, code_product
 from tarry.backends.cpu.llvm import Function, Pointer
+from tarry.backends.cpu.parts import Part, parts_of
 from tarry.backends.cpu.vectorise import Layout
 from tarry.codegen import elements
 from tarry.codegen.builder import Value
 from tarry.core import sizes
-from tarry.core.dtypes import int64
+from tarry.core.dtypes import float32, int64
 from tarry.core.sizes import Size, Symbol, Variable
-from tarry.ir import combiners, primitives
+from tarry.ir import primitives
 from tarry.ir.combiners import Combiner
 from tarry.ir.node import Node
 from tarry.schedule.indexing import flatten_loops, variables_of
@@ -45,7 +49,10 @@ from tarry.schedule.kernel import (
 
 
 class Range(NamedTuple):
-    """The part of a loop to run, and how."""
+    """The part of a loop to run, and how. In vectors, it starts at an even point.
+
+    The range of a fold's loop starts at a multiple of its lanes.
+    """
 
     loop: Variable
     start: Value
@@ -120,8 +127,7 @@ class Emitter:
                     (value,) = self._combine(term.combiner, old, [value])
                 addressing.store(array, term.index, point, value, lookups)
         else:
-            for point in points:
-                addressing.store(array, index, point, self._at(term, point))
+            addressing.store_all(array, index, points, [self._at(term, each) for each in points])
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -142,10 +148,16 @@ class Emitter:
         (loop, start, stop, layout), *inner = ranges
         # Tails run the same operations on fewer lanes, so an element's bits are the same in both.
         tails = [] if layout.is_exact else [Layout(layout.lanes), Layout()]
-        versions = list(dict.fromkeys([Layout(layout.lanes, layout.copies), *tails]))
+        versions = list(dict.fromkeys([layout._replace(is_exact=True), *tails]))
         for version in versions:
             end = stop if version == versions[-1] else stop - ((stop - start) & version.step - 1)
-            with self.code.loop(start, end, version.step, carry) as index, self.scope():
+            span: tuple[Value, Value, int] = start, end, version.step
+            if version.is_spread:
+                # The loop runs through the first copy's part. What is left over is at the end.
+                shift = version.copies.bit_length() - 1
+                span = start >> shift, end >> shift, 1
+                self.addressing.spread(loop, self.addressing.index(loop.extent) >> shift)
+            with self.code.loop(*span, carry) as index, self.scope():
                 self.addressing.open(loop, index, version)
                 yield from self._loops(inner, needed, carry)
             start = end
@@ -213,15 +225,23 @@ class Emitter:
         points: list[Point],
         each_step: Callable[[Point, Value], None] | None = None,
     ) -> list[Sequence[Value]]:
-        code, open_loops = self.code, self.addressing.loops
+        code, addressing = self.code, self.addressing
         ranges = [self.whole(loop) for loop in fold.loops if not self.layouts[loop].is_unrolled]
-        own = next((each for each in ranges if each.layout.lanes > 1), None)
-        # Each point has a bank of accumulators for each copy of the fold's own vector loop, and
-        # one more for its scalar tail.
+        own = next((loop for loop in fold.loops if self.layouts[loop].lanes > 1), None)
+        parts = parts_of(fold, own)
+        # Each point has a bank of accumulators for each copy of the fold's own vector loop, unless
+        # the copies are added up first, and one more for its scalar tail.
+        joined = None
         if own is None:
-            banks = [max((open_loops[loop].lanes for loop in fold.variables), default=1)]
+            banks = [max((addressing.loops[loop].lanes for loop in fold.variables), default=1)]
         else:
-            banks = [own.layout.lanes] * own.layout.copies + [1] * (not own.layout.is_exact)
+            layout = self.layouts[own]
+            if layout.is_unrolled or any(
+                p.trip_scales or self._codes(p, own, layout) for p in parts
+            ):
+                joined = own
+            banks = [layout.lanes] * (layout.copies if joined is None else 1)
+            banks += [1] * (not layout.is_exact)
         identities = [code.constant(each.value, each.dtype) for each in fold.combiner.identities]
         carry = [code.splat(each, lanes) for _ in points for lanes in banks for each in identities]
 
@@ -229,33 +249,82 @@ class Emitter:
             first = (point * len(banks) + bank) * len(identities)
             return slice(first, first + len(identities))
 
-        parts = _parts(fold)
-        for _ in self._loops(ranges, [term for part in parts for term in part.terms], carry):
-            is_tail = own is not None and self.addressing.loops[own.loop].lanes == 1
-            copies = self.addressing.points_of(self.addressing.copied(fold.loops))
-            for copy, (number, point) in itertools.product(copies, enumerate(points)):
-                bank = 0 if own is None else len(banks) - 1 if is_tail else copy.get(own.loop, 0)
+        # Terms that no version of the loop uses are dropped by LLVM.
+        needed = [t for part in parts for t in (*part.terms, *part.trip_scales, *part.final_scales)]
+        for _ in self._loops(ranges, needed, carry):
+            is_tail = own is not None and addressing.loops[own].lanes == 1
+            separate = addressing.copied(loop for loop in fold.loops if loop is not joined)
+            for copy, (number, point) in itertools.product(
+                addressing.points_of(separate), enumerate(points)
+            ):
+                bank = 0 if own is None else len(banks) - 1 if is_tail else copy.get(own, 0)
                 held = accumulators(number, bank)
-                carry[held] = self._accumulate(parts, carry[held], {**point, **copy})
+                carry[held] = self._accumulate(parts, carry[held], {**point, **copy}, joined)
                 if each_step is not None:
                     each_step(point, carry[held][0])
-        return [
-            self._total(fold, [carry[accumulators(number, bank)] for bank in range(len(banks))])
-            if own
-            else carry[accumulators(number, 0)]
-            for number in range(len(points))
-        ]
 
-    def _accumulate(self, parts: Sequence[_Part], totals: list[Value], point: Point) -> list[Value]:
+        results: list[Sequence[Value]] = []
+        scales = [part.final_scales for part in parts for _ in part.combiner.identities]
+        for number, point in enumerate(points):
+            found = [carry[accumulators(number, bank)] for bank in range(len(banks))]
+            totals = found[0] if own is None else self._total(fold, found)
+            # Added to zero as the products would have been, so a negative scale gives no -0.
+            results.append(
+                [
+                    total.multiply_add(self._product(each, point), 0) if each else total
+                    for total, each in zip(totals, scales)
+                ]
+            )
+        return results
+
+    def _accumulate(
+        self, parts: Sequence[Part], totals: list[Value], point: Point, joined: Variable | None
+    ) -> list[Value]:
+        """Take in the terms at `point`, and at every copy of the `joined` loop."""
+        copies = self.addressing.copied([] if joined is None else [joined])
+        run = [{**point, **copy} for copy in self.addressing.points_of(copies)]
         updated: list[Value] = []
-        for combiner, terms, is_fused in parts:
-            own = totals[len(updated) : len(updated) + len(combiner.identities)]
-            values = [self._at(term, point) for term in terms]
-            if is_fused:
-                updated.append(self.code.multiply_add(values[0], values[1], own[0]))
+        for part in parts:
+            own = totals[len(updated) : len(updated) + len(part.combiner.identities)]
+            if joined is not None and (trip := self._trip_sum(part, joined, run)) is not None:
+                own = [trip.multiply_add(self._product(part.trip_scales, point), own[0])]
             else:
-                updated += self._combine(combiner, own, values)
+                for values in ([self._at(term, each) for term in part.terms] for each in run):
+                    own = (
+                        [self.code.multiply_add(values[0], values[1], own[0])]
+                        if part.is_fused
+                        else self._combine(part.combiner, own, values)
+                    )
+            updated += own
         return updated
+
+    def _product(self, scales: Sequence[Term], point: Point) -> Value:
+        values = [self._at(scale, point) for scale in scales]
+        return reduce(operator.mul, values) if values else self.code.constant(1, float32)
+
+    def _codes(self, part: Part, loop: Variable, layout: Layout) -> CodeProduct | None:
+        fits = layout.lanes >= SUMS and layout.step % RUN == 0
+        return code_product(part, loop, self.code.module.target) if fits else None
+
+    def _trip_sum(self, part: Part, loop: Variable, run: Sequence[Point]) -> Value | None:
+        """The sum of the products in one trip of `loop`, if they are to be added up first."""
+        layout = self.addressing.loops[loop]
+        if (codes := self._codes(part, loop, layout)) is not None:
+
+            def start(point: Point, load: Load) -> Pointer:
+                return self.addressing.byte(self.arrays[load.slot], load, point)
+
+            steps = (codes.sums(partial(start, point)) for point in run[:: RUN // layout.lanes])
+            sums = reduce(operator.add, steps).to(float32)
+            zeros = self.code.splat(sums.like(0), SUMS)
+            return self.code.shuffle(sums, zeros, range(layout.lanes))
+        if not part.trip_scales:
+            return None
+        (left, right), *rest = ([self._at(term, point) for term in part.terms] for point in run)
+        total = left * right
+        for left, right in rest:
+            total = left.multiply_add(right, total)
+        return total
 
     def _total(self, fold: Fold, banks: list[list[Value]]) -> list[Value]:
         """Combine banks pairwise, then the lanes of the result, then the scalar tail."""
@@ -281,28 +350,3 @@ class Emitter:
 
         combined = combiner.apply(left, right, compute)
         return [self.code.splat(new, old.lanes) for new, old in zip(combined, left)]
-
-
-class _Part(NamedTuple):
-    """One of the independent folds within a fold."""
-
-    combiner: Combiner
-    terms: tuple[Term, ...]
-    is_fused: bool
-    """Whether the terms are two factors, which the accumulator multiplies as it adds."""
-
-
-def _parts(fold: Fold) -> list[_Part]:
-    parts, operands = [], iter(fold.operands)
-    for combiner in fold.combiner.parts or [fold.combiner]:
-        terms = tuple(itertools.islice(operands, len(combiner.identities)))
-        first = terms[0]
-        is_fused = (
-            isinstance(first, Apply)
-            and first.primitive is primitives.MULTIPLY
-            and not first.dtype.is_narrow_float
-            and not isinstance(fold, Scan)
-            and combiner == combiners.folding(primitives.ADD, first.dtype)
-        )
-        parts.append(_Part(combiner, first.operands if is_fused else terms, is_fused))
-    return parts

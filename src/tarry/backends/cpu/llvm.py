@@ -148,10 +148,11 @@ class Pointer:
     def address(self) -> Value:
         return self.code.value(f"ptrtoint ptr {self.name} to i64", int64)
 
-    def load(self, lanes: int = 1) -> Value:
+    def load(self, lanes: int = 1, *, is_aligned: bool = True) -> Value:
         if self.dtype is bool_:
             return self.of(uint8).load(lanes).differs(0)
-        text = f"load {_type(self.dtype, lanes)}, ptr {self.name}, align {self.dtype.itemsize}"
+        alignment = self.dtype.itemsize if is_aligned else 1
+        text = f"load {_type(self.dtype, lanes)}, ptr {self.name}, align {alignment}"
         return self.code.value(text, self.dtype, lanes)
 
     def store(self, value: Operand) -> None:
@@ -343,12 +344,16 @@ class Function(Builder):
         if x.lanes != 8 or not self.module.target.has("avx2"):
             return (x.bitcast(uint16).to(uint32) << 16).bitcast(float32)
         # A broadcast is free as it loads, so one shuffle does the work of an extend and a shift.
-        twice = self.assign(f"bitcast {_typed(self.shuffle(x, x, [*range(8)] * 2))} to <32 x i8>")
-        picks = ", ".join(f"i8 {byte}" for k in range(8) for byte in (-1, -1, 2 * k, 2 * k + 1))
-        head = "<32 x i8> @llvm.x86.avx2.pshuf.b"
-        self.module.declare(f"{head}(<32 x i8>, <32 x i8>)")
-        spread = self.assign(f"call {head}(<32 x i8> {twice}, <32 x i8> <{picks}>)")
-        return self.value(f"bitcast <32 x i8> {spread} to <8 x float>", float32, 8)
+        twice = self.shuffle(x, x, [*range(8)] * 2).bitcast(uint8)
+        picks = [byte for k in range(8) for byte in (-1, -1, 2 * k, 2 * k + 1)]
+        return self.avx2("pshuf.b", uint8, twice, self.constants(picks, uint8)).bitcast(float32)
+
+    def avx2(self, instruction: str, dtype: DType, *operands: Value) -> Value:
+        """One of AVX2's instructions on whole registers, by LLVM's name for it."""
+        values, lanes = self._together(*operands), 256 // dtype.bits
+        head = f"{_type(dtype, lanes)} @llvm.x86.avx2.{instruction}"
+        self.module.declare(f"{head}({', '.join(_type(x.dtype, x.lanes) for x in values)})")
+        return self.value(f"call {head}({', '.join(map(_typed, values))})", dtype, lanes)
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
         lanes = x.lanes * x.dtype.bits // dtype.bits
@@ -371,10 +376,14 @@ class Function(Builder):
         text = f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
         return self.value(text, x.dtype, lanes)
 
+    def constants(self, values: Sequence[float], dtype: DType) -> Value:
+        elements = [self.constant(value, dtype) for value in values]
+        if len(elements) == 1:
+            return elements[0]
+        return Value(self, f"<{', '.join(map(_typed, elements))}>", dtype, len(elements))
+
     def ramp(self, lanes: int) -> Value:
-        if lanes == 1:
-            return self.integer(0)
-        return Value(self, f"<{', '.join(f'i64 {k}' for k in range(lanes))}>", int64, lanes)
+        return self.constants(range(lanes), int64)
 
     def lane(self, x: Value, lane: Operand) -> Value:
         if x.lanes == 1:

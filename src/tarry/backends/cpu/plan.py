@@ -84,7 +84,7 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         layouts = {
             loop: layout._replace(is_exact=layout.is_unrolled) for loop, layout in layouts.items()
         }
-    abstract = Abstraction(layouts)
+    abstract = Abstraction(layouts, kernel)
     general = kernel.reindexed(abstract.size, abstract.loops)
     plan = Plan(
         general,

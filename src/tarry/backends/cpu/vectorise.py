@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
+from tarry.backends.cpu.code_products import code_product
+from tarry.backends.cpu.parts import parts_of
 from tarry.backends.cpu.target import Target
 from tarry.core import sizes
 from tarry.core.dtypes import bool_
@@ -34,8 +36,10 @@ CHAINS = 8
 SHORT_FOLD = 16
 # Instructions to combine the lanes of one accumulator.
 HORIZONTAL_COST = 8
-# A row this long is read at full speed by itself.
-LONG_ROW = 256
+# Streams that a core reads at once. Its prefetcher keeps too few lines of just one in flight.
+STREAMS = 4
+# Vectors in a block of a fold that is unrolled whole.
+MOST_BLOCK_VECTORS = 8
 # Instructions in a loop body beyond which the processor overlaps too few trips by itself.
 LONG_CHAIN = 24
 # Instructions to sort one element.
@@ -55,6 +59,8 @@ class Layout(NamedTuple):
     """Whether the extent is a multiple of the step, so that no code is needed for a tail."""
     is_unrolled: bool = False
     """Whether the copies cover the extent, so that there is no loop at all."""
+    is_spread: bool = False
+    """Whether the copies lie as far apart as the extent allows, so that each is its own stream."""
 
     @property
     def step(self) -> int:
@@ -69,6 +75,26 @@ def is_multiple(size: Size, step: int) -> bool:
     if isinstance(size, Operation) and size.name in ("min", "max"):
         return is_multiple(size.left, step) and is_multiple(size.right, step)
     return all(coefficient % step == 0 for _, coefficient in sizes.terms_of(size))
+
+
+def counts_blocks(atom: sizes.Atom, lanes: int) -> bool:
+    """Whether `atom` numbers the blocks of a loop, and each block holds whole vectors."""
+    return (
+        isinstance(atom, Operation)
+        and atom.name == "div"
+        and isinstance(atom.left, Variable)
+        and isinstance(atom.right, int)
+        and atom.right % lanes == 0
+    )
+
+
+def lane_stride(term: Indexed, loop: Variable, lanes: int) -> Size | None:
+    """How far the index moves from one lane of `loop` to the next, if that is always the same."""
+    stride = term.stride(loop)
+    if stride is not None or any(loop in index.variables for _, index in term.looked_up):
+        return stride
+    atoms = (atom for atoms, _ in sizes.terms_of(term.index) for atom in atoms)
+    return 0 if all(counts_blocks(atom, lanes) for atom in atoms if loop in atom.symbols) else None
 
 
 def lanes_for(kernel: Kernel, target: Target) -> int:
@@ -113,7 +139,12 @@ def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
         return isinstance(loop.extent, int) and loop.extent <= limit
 
     folds = kernel.find(Fold)
-    candidates = [loop for fold in folds for loop in fold.loops if is_short(loop, fold_limit)]
+    candidates = [
+        loop
+        for fold in folds
+        for loop in (fold.loops[-1:] if _has_blocks(fold) else fold.loops)
+        if is_short(loop, fold_limit)
+    ]
     candidates += [
         loop
         for loop in kernel.loops
@@ -128,6 +159,17 @@ def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
         if loop not in fixed and size <= 2 * LARGEST_BODY:
             chosen.append(loop)
     return chosen
+
+
+def _has_blocks(fold: Fold) -> bool:
+    """Whether the fold reads something, such as a scale, once for each run of its last loop."""
+    if len(fold.loops) < 2:
+        return False
+    *outer, last = fold.loops
+    return typical(last.extent) > SHORT_AXIS and any(
+        isinstance(term, Load) and last not in term.variables and term.variables & set(outer)
+        for term in in_order(fold.operands)
+    )
 
 
 def _shares(fold: Fold, loop: Variable) -> bool:
@@ -153,7 +195,7 @@ class Nest:
     """A kernel's tree of loops, with a layout for each. `None` stands for its root."""
 
     def __init__(self, kernel: Kernel, unrolled: frozenset[Variable], target: Target) -> None:
-        self.kernel, self._unrolled = kernel, unrolled
+        self.kernel, self._unrolled, self._target = kernel, unrolled, target
         self._lanes = lanes_for(kernel, target)
         self._fixed = _fixed(kernel)
         self._depths: dict[Variable, int] = {}
@@ -218,7 +260,7 @@ class Nest:
             each = _instructions(term)
             if isinstance(term, Indexed) and vector in term.variables:
                 assert vector is not None
-                stride = term.stride(vector)
+                stride = lane_stride(term, vector, self._lanes)
                 is_ramp = isinstance(term, Position) and stride is not None
                 each = 2 if is_ramp else self._access_cost(stride)
             cost += each * trips(term.variables & self._unrolled)
@@ -270,20 +312,9 @@ class Nest:
         """Give `loop` the lanes, and unroll around it to keep the arithmetic units fed."""
         lanes, copies = self._lanes, 1
         if loop in self._folds:
-            fold = self._folds[loop]
-            chains = trips(fold.variables & self._unrolled) * len(fold.operands)
-            parent = self._home(fold.variables)
-            if parent in self.outer and parent not in self._fixed:
-                assert parent is not None
-                # Rows taken together share loads, but one long stream comes faster from memory.
-                is_stream = chains == len(fold.operands) and typical(loop.extent) >= LONG_ROW
-                if _shares(fold, parent) and parent is self._innermost and not is_stream:
-                    rows = self._copies(parent, max(2, CHAINS // 2 // chains))
-                    self.layouts[parent] = layout_of(parent, 1, rows)
-                    chains *= rows
-            if self._body_size(loop) < 24:
-                copies = self._copies(loop, min(4, CHAINS // chains), lanes)
-        elif inner := [child for child in self._children[loop] if child in self._folds]:
+            self._lay_out_fold(loop)
+            return
+        if inner := [child for child in self._children[loop] if child in self._folds]:
             fold = self._folds[inner[0]]
             chains = trips(fold.variables & self._unrolled) * len(fold.operands)
             if self._body_size(inner[0]) < 24:
@@ -291,6 +322,29 @@ class Nest:
         elif (across := self._transposed(loop)) is not None:
             self.layouts[across] = layout_of(across, 1, lanes)
             self.squares = (across, loop)
+        self.layouts[loop] = layout_of(loop, lanes, copies)
+
+    def _lay_out_fold(self, loop: Variable) -> None:
+        fold, lanes = self._folds[loop], self._lanes
+        chains = trips(fold.variables & self._unrolled) * len(fold.operands)
+        parent = self._home(fold.variables)
+        is_free = parent is not None and parent is self._innermost and parent not in self._fixed
+        if parent is not None and is_free and _shares(fold, parent):
+            # Rows taken together share loads. Side by side they would be one ragged stream.
+            rows = self._copies(parent, max(2, STREAMS // chains))
+            self.layouts[parent] = layout_of(parent, 1, rows)._replace(is_spread=rows > 1)
+            chains *= rows
+        if _has_blocks(fold) and loop is fold.loops[-1] and isinstance(loop.extent, int):
+            copies, rest = divmod(loop.extent, lanes)
+            if not rest and 0 < copies <= MOST_BLOCK_VECTORS:
+                self.layouts[loop] = Layout(lanes, copies, True, True)
+                return
+        copies = 1
+        if any(p.trip_scales or code_product(p, loop, self._target) for p in parts_of(fold, loop)):
+            # These copies share one accumulator, and the work of scaling their sum.
+            copies = self._copies(loop, 4, lanes)
+        elif self._body_size(loop) < 24:
+            copies = self._copies(loop, min(4, CHAINS // chains), lanes)
         self.layouts[loop] = layout_of(loop, lanes, copies)
 
     def _transposed(self, loop: Variable) -> Variable | None:
@@ -318,6 +372,8 @@ class Nest:
         parent = self._parents[home]
         stride = None if parent is None else load.stride(parent)
         if parent is None or stride is None or stride == 0 or variables_of(stride):
+            return None
+        if self.layouts[parent].is_spread:
             return None
         near, far = (distance // load.dtype.itemsize for distance in PREFETCH_BYTES)
         if len(self._children[parent]) > 1 or self.layouts[parent].copies > 1:
