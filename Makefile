@@ -4,7 +4,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+# A process for each core, so the threads of NumPy and PyTorch would only spin in each other's way.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 QUICK := not slow and not peers
 
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -32,11 +33,11 @@ demo: $(VENV)/.has-models
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
-	$(PYTEST) -m "$(QUICK)" $(ARGS)
+	$(PYTEST) --maxprocesses 8 -m "$(QUICK)" $(ARGS)
 
-# One process: these tests hold whole models and use every core themselves.
+# Fewer processes: some of these tests hold a whole model, and the peers beside it.
 test-slow: $(VENV)/.has-dev $(VENV)/.has-peers
-	$(BIN)/python -m pytest -m "not ($(QUICK))" $(ARGS)
+	$(PYTEST) --maxprocesses 3 -m "not ($(QUICK))" $(ARGS)
 
 test-full: test test-slow
 

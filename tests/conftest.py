@@ -22,6 +22,11 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
 
 
+def pytest_collection_modifyitems(items):
+    # A test that takes minutes starts first, or the other processes would idle at the end.
+    items.sort(key=lambda item: item.get_closest_marker("minutes") is None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _names_for_doctests(doctest_namespace):
     doctest_namespace.update(ty=ty, np=np)

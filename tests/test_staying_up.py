@@ -177,6 +177,7 @@ print(json.dumps([ty.metrics().kernels_compiled, resident]))
 
 
 @pytest.mark.slow
+@pytest.mark.minutes
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_levels_off_over_10000_distinct_kernels(tmp_path):
     compiled, resident = finish(start(DISTINCT, tmp_path), timeout=1800)
