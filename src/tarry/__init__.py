@@ -204,6 +204,8 @@ from tarry.frontend.summaries import max_with_index, min_with_index, var_mean
 from tarry.frontend.tensor import Tensor
 from tarry.transforms.declared import Dim, InputInfo
 from tarry.transforms.executable import Executable, compile
+from tarry.transforms.gradients.api import grad, value_and_grad, vjp
+from tarry.transforms.gradients.custom import custom_vjp, stop_gradient
 from tarry.transforms.tree_file import load, save
 
 if _typing.TYPE_CHECKING:
@@ -291,6 +293,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_vjp",
     "dequantize",
     "diagonal",
     "diff",
@@ -324,6 +327,7 @@ __all__ = [
     "full",
     "full_like",
     "gelu",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -422,6 +426,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "sync",
@@ -445,9 +450,11 @@ __all__ = [
     "unique_inverse",
     "unique_values",
     "unstack",
+    "value_and_grad",
     "var",
     "var_mean",
     "vecdot",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

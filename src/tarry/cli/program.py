@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import tarry as ty
-from tarry.cli import cache, embed, generate, info, run
+from tarry.cli import cache, classify, embed, generate, info, run
 from tarry.cli.terminal import note
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -70,7 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         prog="tarry", description="Run models on Tarry, a lazy tensor compiler."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    modules = {"generate": generate, "embed": embed, "run": run, "info": info, "cache": cache}
+    modules = {
+        "generate": generate,
+        "embed": embed,
+        "classify": classify,
+        "run": run,
+        "info": info,
+        "cache": cache,
+    }
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_arguments(command)

@@ -13,6 +13,7 @@ from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import exact, rounded_once
 from tarry.frontend.tensor import Tensor
 from tarry.ir import primitives
+from tarry.ir.tape import composite
 from tarry.ir.term import Term
 
 # Enough to reach past the least denormal, and its exponential is nearly exact in either width.
@@ -26,7 +27,7 @@ def relu(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.relu(ty.asarray([-1.0, 2.0])).tolist()
     [0.0, 2.0]
     """
-    return exact(lambda x: x.apply(primitives.MAXIMUM, 0), x, out=out)
+    return exact(lambda x: composite("relu", x.apply(primitives.MAXIMUM, 0), x), x, out=out)
 
 
 def _times_sigmoid(factor: Term | float, x: Term) -> Term:
@@ -43,7 +44,7 @@ def sigmoid(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.sigmoid(ty.asarray([0.0, -ty.inf])).tolist()
     [0.5, 0.0]
     """
-    return rounded_once(lambda x: _times_sigmoid(1, x), x, out=out)
+    return rounded_once(lambda x: composite("sigmoid", _times_sigmoid(1, x), x), x, out=out)
 
 
 @operation(x=FLOATS)
@@ -53,7 +54,7 @@ def silu(x: Tensor, /, *, out: Tensor | None = None) -> Tensor:
     >>> ty.silu(ty.asarray([0.0, 100.0])).tolist()
     [0.0, 100.0]
     """
-    return rounded_once(lambda x: _times_sigmoid(x, x), x, out=out)
+    return rounded_once(lambda x: composite("silu", _times_sigmoid(x, x), x), x, out=out)
 
 
 @operation(x=FLOATS)
@@ -73,7 +74,7 @@ def gelu(
             curve = (x * math.sqrt(0.5)).apply(primitives.ERF)
         else:
             curve = ((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply(primitives.TANH)
-        return x * 0.5 * (curve + 1)
+        return composite("gelu" if approximate == "none" else "gelu_tanh", x * 0.5 * (curve + 1), x)
 
     return rounded_once(formula, x, out=out)
 
@@ -88,7 +89,8 @@ def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     rows = reductions.Rows(x, axis)
     values = rows.wide()
     weights = (values - rows.across(primitives.MAXIMUM, values)).apply(primitives.EXP)
-    return rows.whole((weights / rows.across(primitives.ADD, weights)).astype(x.dtype))
+    shares = weights / rows.across(primitives.ADD, weights)
+    return rows.whole(composite("softmax", shares, values, axes=rows.axes).astype(x.dtype))
 
 
 @operation(x=FLOATS)
@@ -102,4 +104,5 @@ def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     values = rows.wide()
     shifted = values - rows.across(primitives.MAXIMUM, values)
     total = rows.fold(primitives.ADD, shifted.apply(primitives.EXP))
-    return rows.whole((shifted - rows.spread(total.apply(primitives.LOG))).astype(x.dtype))
+    logs = shifted - rows.spread(total.apply(primitives.LOG))
+    return rows.whole(composite("log_softmax", logs, values, axes=rows.axes).astype(x.dtype))

@@ -34,7 +34,7 @@ class _Operands:
             raise DTypeError(f"{self.name} takes integers or floats, not a bias of {self.dtype}")
         self.rank = windows.spatial_rank(self.name, x)
         self.groups = windows.at_least(1, groups, "groups")
-        self.order = (0, *range(2, x.ndim), 1)
+        self.order = windows.channels_last(x)
         self.channels, self.features = self._sizes_of_a_group(transposed)
         self.window = [guards.pin(size) for size in weight._shape[2:]]
         if 0 in self.window:

@@ -216,7 +216,7 @@ def interpolate(
     """
     _check_options(x, mode, align_corners, antialias)
     stretches = dict(enumerate(_stretches(x, size, scale_factor), 2))
-    order = broadcasting.order_of([x], x.ndim)
+    order = windows.order_of(x)
     node = broadcasting.read_in(x, x._shape, order)
     if not mode.startswith("nearest"):
         node = record.widened(node)

@@ -45,7 +45,7 @@ class _Pool:
                 _check_padding(sweep)
         windows.require_room(x, along, overhang=ceil)
         self.x, self.ceil = x, ceil
-        self.order = broadcasting.order_of([x], x.ndim)
+        self.order = windows.order_of(x)
         in_memory = list(self.order or range(x.ndim))
         self.sweeps = {in_memory.index(axis): sweep for axis, sweep in enumerate(along, 2)}
 

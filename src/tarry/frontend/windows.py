@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from tarry.core import guards, sizes
 from tarry.core.errors import ArgumentError, ShapeError
 from tarry.core.sizes import Size
-from tarry.frontend import arguments, record
+from tarry.frontend import arguments, broadcasting, record, views
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
@@ -48,6 +48,18 @@ def spatial_rank(name: str, x: Tensor) -> int:
             origins=record.origins(("the tensor", x)),
         )
     return x.ndim - 2
+
+
+def channels_last(x: Tensor) -> tuple[int, ...]:
+    return arguments.memory_order("channels_last", x)
+
+
+def order_of(x: Tensor) -> broadcasting.Order:
+    """The memory order of `x`. Strides do not place a unit axis, and here that may grow."""
+    step = x._view[0] if len(x._view) == 1 else None
+    if isinstance(step, views.Window) and step.axes == views.inverse(channels_last(x)):
+        return channels_last(x)
+    return broadcasting.order_of([x], x.ndim)
 
 
 def for_each_axis(given: Any, x: Tensor, name: str) -> list[Any]:

@@ -15,6 +15,7 @@ Activation: TypeAlias = Callable[[ty.Tensor], ty.Tensor]
 # How many times narrower a bottleneck is than its block.
 REDUCTION = 4
 CLASSIFIER = "ResNetForImageClassification"
+PROBLEMS = ("single_label_classification", "multi_label_classification", "regression")
 MAX_LABELS = 1 << 20
 
 
@@ -34,6 +35,8 @@ class ResNet(Pretrained):
             )
         self.num_channels = config.size("num_channels", 3)
         self.labels = _labels(config)
+        usual = PROBLEMS[0] if len(self.labels) > 1 else PROBLEMS[1]
+        self.problem_type = config.choice("problem_type", PROBLEMS, usual)
         self.resnet = Backbone(config, self.num_channels, widths, depths)
         self.classifier = nn.Sequential(nn.Flatten(), nn.Linear(widths[-1], len(self.labels)))
 
@@ -60,6 +63,12 @@ class ResNet(Pretrained):
     def logits(self, pixels: ty.Tensor) -> ty.Tensor:
         logits: ty.Tensor = self.classifier(self.resnet(pixels))
         return logits
+
+    def scores(self, logits: ty.Tensor) -> ty.Tensor:
+        """What the logits stand for: shares of one label, a chance for each, or plain values."""
+        if self.problem_type == "regression":
+            return logits
+        return ty.softmax(logits) if self.problem_type == PROBLEMS[0] else ty.sigmoid(logits)
 
     def parameter_name(self, key: str) -> str | None:
         return None if key.endswith(".num_batches_tracked") else key

@@ -85,7 +85,7 @@ def _masked(scores: ty.Tensor, mask: ty.Tensor) -> ty.Tensor:
 
 def _softmax_or_zeros(scores: ty.Tensor) -> ty.Tensor:
     """Softmax, but zeros for a row that is all masked, where NaN would spread to other rows."""
-    peak = ty.max(scores, axis=-1, keepdims=True)
+    peak = ty.stop_gradient(ty.max(scores, axis=-1, keepdims=True))
     weights = ty.exp(scores - ty.where(peak == -math.inf, 0.0, peak))
     total = ty.sum(weights, axis=-1, keepdims=True)
     return weights / ty.where(total == 0, 1.0, total)

@@ -138,7 +138,7 @@ class _TrackingNorm(_ChannelNorm):
     def _blend(self, mean: ty.Tensor, variance: ty.Tensor, share: float | ty.Tensor) -> None:
         for running, value in (self.running_mean, mean), (self.running_var, variance):
             if running is not None:
-                running[...] = running * (1 - share) + value * share
+                running[...] = running * (1 - share) + ty.stop_gradient(value) * share
 
 
 class _BatchNorm(_TrackingNorm):

@@ -34,21 +34,38 @@ class Linear(Module):
 class Embedding(Module):
     """Looks up rows of a weight of shape `(num_embeddings, embedding_dim)`.
 
+    Row `padding_idx` starts as zeros and gets no gradient.
+
     >>> from tarry import nn
     >>> nn.Embedding(10, 4)(ty.asarray([[1, 2, 3]])).shape
     (1, 3, 4)
     """
 
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
+    ) -> None:
         self.num_embeddings = checks.size(self, "num_embeddings", num_embeddings)
         self.embedding_dim = checks.size(self, "embedding_dim", embedding_dim)
         self.weight = initial.normal((self.num_embeddings, self.embedding_dim))
+        self.padding_idx = padding_idx
+        if padding_idx is not None:
+            if not -num_embeddings <= padding_idx < num_embeddings:
+                raise ty.ArgumentError(
+                    f"padding_idx is {padding_idx}, but the Embedding has {num_embeddings} rows"
+                )
+            self.padding_idx = padding_idx % num_embeddings
+            self.weight[self.padding_idx] = 0
 
     def forward(self, ids: ty.Tensor) -> ty.Tensor:
         ids = ty.asarray(ids)
         if not ty.isdtype(ids.dtype, "integral"):
             raise ty.DTypeError(f"Embedding takes integer ids, not {ids.dtype}")
-        return self.weight[checks.from_the_start(ids, self.weight.shape[0])]
+        weight = self.weight
+        rows = weight[checks.from_the_start(ids, weight.shape[0])]
+        if self.padding_idx is None:
+            return rows
+        is_padding = ids.astype(ty.int64, copy=False) == self.padding_idx
+        return ty.where(is_padding[..., None], ty.stop_gradient(rows), rows)
 
 
 class Dropout(Module):

@@ -78,14 +78,10 @@ def _of_labels(
     smoothing: float,
 ) -> tuple[ty.Tensor, ty.Tensor]:
     """Each label's loss, and how much it counts for in a mean."""
-    classes = surprises.shape[-1]
     labels = labels.astype(ty.int64, copy=False)
     is_ignored = labels == ignore_index
-    # Looking each label up among the classes is what reports one that is out of range.
-    numbers = ty.iota((classes,), dtype=ty.int32, device=surprises.device)
-    labels = numbers[checks.from_the_start(ty.where(is_ignored, 0, labels), classes)]
-    # A comparison fuses with the softmax both ways, where a lookup's gradient would scatter.
-    losses = ty.sum(ty.where(numbers == labels[..., None], surprises, 0.0), axis=-1)
+    labels = checks.from_the_start(ty.where(is_ignored, 0, labels), surprises.shape[-1])
+    losses = ty.take_along_axis(surprises, labels[..., None], axis=-1)[..., 0]
     if smoothing:
         losses = losses * (1 - smoothing) + ty.mean(surprises, axis=-1) * smoothing
     shares = ty.ones_like(losses) if weight is None else weight[labels]
