@@ -70,10 +70,22 @@ def test_symbolic_sizes():
         (lambda x: ty.tile(x, (2**40, 2**40)), "too many elements"),
         (lambda x: ty.pad(x, (1, 1, 2, 2)), "a pair for each axis"),
         (lambda x: ty.pad(x, -1), "cannot be negative"),
-        (lambda x: ty.pad(x, 1, mode="edge"), "'constant' or 'reflect'"),
+        (lambda x: ty.pad(x, 1, mode="mean"), "'edge' or 'wrap'"),
         (lambda x: ty.pad(x[:0], 1, mode="reflect"), "it is empty"),
     ],
 )
 def test_mistakes(call, message):
     with pytest.raises(ty.TarryError, match=message):
         call(ty.zeros((2, 3)))
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+@pytest.mark.parametrize(
+    "widths", [[(0, 0), (1, 0), (2, 1), (0, 3)], [(5, 0), (0, 7), (9, 4), (1, 1)]]
+)
+def test_padding_keeps_the_memory_order(mode, widths):
+    array = np.arange(120).reshape(2, 3, 4, 5)
+    fills = {"constant_values": [(1, 2), (3, 4), (5, 6), (7, 8)]} if mode == "constant" else {}
+    found = ty.pad(ty.moveaxis(ty.asarray(array), -1, 1), widths, mode, **fills)
+    assert found.is_contiguous("channels_last")
+    np.testing.assert_array_equal(found, np.pad(np.moveaxis(array, -1, 1), widths, mode, **fills))

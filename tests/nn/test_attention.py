@@ -73,6 +73,23 @@ def test_mistakes_are_explained(shapes, options, message):
         attention(*map(ty.ones, shapes), **options)
 
 
+@pytest.mark.parametrize(
+    ("heads", "causal", "mask"),
+    [(2, True, None), (2, False, bool), (1, False, np.float32), (1, True, bool)],
+)
+def test_memory_is_linear_in_the_sequence(heads, causal, mask):
+    def bytes_for(length):
+        query, key = (ty.asarray(np.ones((1, n, length, 8), np.float32)) for n in (2, heads))
+        given = mask and ty.asarray(np.ones((length, length) if heads == 2 else length, mask))
+        before = ty.metrics()
+        attention(query, key, key, given, causal=causal).eval()
+        return (ty.metrics() - before).bytes_allocated
+
+    with ty.options(threads=1):
+        short, long = bytes_for(1024), bytes_for(4096)
+    assert long < 6 * short and long < 4096 * 4096 * 4 / 4
+
+
 @pytest.mark.parametrize("position", [0, 37])
 def test_rotary_embedding_multiplies_pairs_by_a_complex_unit(position):
     x = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)

@@ -68,3 +68,32 @@ def test_pytorchs_state_loads_and_means_the_same(make):
         parameter.copy_(torch.from_numpy(normal(*parameter.shape)))
     ours.load_state_dict({name: value.numpy() for name, value in theirs.state_dict().items()})
     np.testing.assert_allclose(ours(x).numpy(), theirs(torch.from_numpy(x)).numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dropout_draws_afresh_from_the_seeded_stream_until_eval(compiled):
+    layer, x = nn.Dropout(0.25), ty.full((100, 100), 3.0)
+    call = ty.compile(layer) if compiled else layer
+    ty.random.seed(0)
+    first, second = call(x).numpy(), call(x).numpy()
+    assert np.unique(first).tolist() == [0, 4]
+    assert (first == 0).mean() == pytest.approx(1 / 4, abs=0.02)
+    assert (first + second == 0).mean() == pytest.approx(1 / 16, abs=0.01)
+    ty.random.seed(0)
+    np.testing.assert_array_equal(layer(x), first)
+    layer.eval()
+    np.testing.assert_array_equal(call(x), np.full((100, 100), 3.0))
+
+
+def test_dropout_of_everything():
+    assert nn.Dropout(1.0)(ty.asarray([1.0, ty.inf])).tolist() == [0, 0]
+    with pytest.raises(ty.ArgumentError, match="from 0 to 1"):
+        nn.Dropout(50)
+
+
+def test_flatten_is_in_row_major_order_whatever_the_memory_order():
+    array = np.arange(24).reshape(2, 3, 4)
+    np.testing.assert_array_equal(nn.Flatten()(ty.asarray(array).mT), array.mT.reshape(2, 12))
+    assert nn.Flatten(0, -2)(ty.ones((0, 3, 4))).shape == (0, 4)
+    with pytest.raises(ty.ShapeError, match="cannot flatten axes 1 to -1"):
+        nn.Flatten()(ty.ones(3))

@@ -136,3 +136,15 @@ def test_repr_shows_the_tree():
     assert repr(nn.Sequential(nn.Linear(2, 3, bias=False))) == (
         "Sequential(\n  0: Linear\n    weight: float32[3, 2]\n)"
     )
+
+
+def test_buffers_are_saved_and_loaded_but_never_trained():
+    model = nn.Sequential(nn.RMSNorm(2), nn.RMSNorm(2).freeze())
+    model[0].register_buffer("seen", ty.zeros(2))
+    model[0].seen = ty.ones(2)
+    assert list(model.state_dict()) == ["0.weight", "0.seen", "1.weight"]
+    assert [name for name, _ in model.named_buffers()] == ["0.seen"]
+    gradients = ty.grad(lambda model: ty.sum(model(model[0].seen)))(model.unfreeze())
+    assert list(gradients) == ["0.weight", "1.weight"]
+    with pytest.raises(ty.ModelError, match=r"missing: '0\.seen'"):
+        model.load_state_dict(dict(model.named_parameters()))

@@ -111,9 +111,10 @@ class Block(nn.Module):
         else:
             narrow = outputs // REDUCTION
             is_early = config.flag("downsample_in_bottleneck", False)
+            # transformers keeps ReLU inside a bottleneck, whatever hidden_act says.
             layers = [
-                ConvLayer(inputs, narrow, 1, stride if is_early else 1, act),
-                ConvLayer(narrow, narrow, 3, 1 if is_early else stride, act),
+                ConvLayer(inputs, narrow, 1, stride if is_early else 1, ty.relu),
+                ConvLayer(narrow, narrow, 3, 1 if is_early else stride, ty.relu),
                 ConvLayer(narrow, outputs, 1, 1),
             ]
         self.layer = nn.Sequential(*layers)
