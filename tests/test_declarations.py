@@ -12,16 +12,20 @@ ty.fft, ty.linalg  # noqa: B018 (their operations are declared when they load)
 # Positive definite, with a 3-vector in each row, and exact in every dtype.
 MATRIX = [[2, 0, 1], [0, 2, 0], [1, 0, 2]]
 VECTORS = {"bincount", "linalg.outer", "searchsorted"}
+IMAGES = {"avg_pool", "conv", "conv_transpose", "interpolate", "max_pool"}
 # What an operation needs after its declared tensors, given the first of them.
 FURTHER = {
     "astype": lambda x: [ty.complex64],
+    "avg_pool": lambda x: [2],
     "broadcast_to": lambda x: [(2, 3, 3)],
     "cumulative_prod": lambda x: [0],
     "cumulative_sum": lambda x: [0],
     "full_like": lambda x: [1],
     "index_add": lambda x: [x],
+    "interpolate": lambda x: [4],
     "linalg.matrix_power": lambda x: [2],
     "masked_fill": lambda x: [True],
+    "max_pool": lambda x: [2],
     "moveaxis": lambda x: [0, 1],
     "pad": lambda x: [1],
     "permute_dims": lambda x: [(1, 0)],
@@ -44,6 +48,8 @@ def run(name, parameter, dtype, device):
         fits = each == parameter or operation.promotes or dtype in allowed
         is_vector = name in VECTORS or (name, each) == ("index_add", "indices")
         values = np.array(MATRIX[0] if is_vector else MATRIX)
+        if name in IMAGES:
+            values = values[None, None]
         if name == "searchsorted":
             values.sort()
         x = ty.asarray(values, device="reference").astype(dtype if fits else allowed[-1])

@@ -174,6 +174,7 @@ class Generator:
     def __init__(self, seed: int | None = None) -> None:
         # A tensor, so that a compiled function reads it and writes it back at each call.
         self._state = _first_state(seed)
+        self._is_seeded = seed is not None
 
     def _join(self, device: Device | None = None) -> None:
         """Inside a trace, let the state be on the device that the function runs on."""
@@ -242,6 +243,7 @@ class Generator:
             raise ArgumentError(
                 f"a state is uint64[2], as get_state gives it, not {record.describe(state)}"
             )
+        self._is_seeded = True
         self._join()
         with graph_lock():
             record.write(self._state, lambda: broadcasting.stretched(record.read(state), (2,)))
@@ -407,6 +409,12 @@ normal = _shared.normal
 integers = _shared.integers
 permutation = _shared.permutation
 categorical = _shared.categorical
+
+
+def is_seeded() -> bool:
+    """Whether the program has called `seed` or `set_state`. Layers' first weights ask."""
+    return _shared._is_seeded
+
 
 if not TYPE_CHECKING:
 
