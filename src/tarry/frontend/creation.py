@@ -24,7 +24,7 @@ from tarry.frontend.arguments import DeviceLike, Number, ShapeLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
 from tarry.frontend.naming import AxisNames
-from tarry.frontend.storage import static
+from tarry.frontend.storage import refuse_if_differentiated, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
 from tarry.ir.node import Node
@@ -217,6 +217,9 @@ def arange(
     ([0, 1, 2], [1.0, 0.5])
     """
     given = (0, start, step) if stop is None else (start, stop, step)
+    for x in given:
+        if isinstance(x, Tensor):
+            refuse_if_differentiated(x._storage.node, "give a tensor to arange")
     first, end, stride = (x.item() if isinstance(x, Tensor) else importing.weak(x) for x in given)
     if not all(isinstance(each, (int, float)) for each in (first, end, stride)):
         raise DTypeError("the start, stop and step of arange must be real numbers")
