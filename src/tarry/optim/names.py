@@ -1,0 +1,64 @@
+"""Parameters and gradients are matched by name: the path to each, joined with dots."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import tarry as ty
+from tarry.nn import Module
+
+NAMES_SHOWN = 5
+
+
+def named_tensors(nested: Any) -> dict[str, ty.Tensor]:
+    """The tensors in a module or a nested container, but for frozen ones and those of integers."""
+    if isinstance(nested, Iterator):
+        pairs = list(nested)
+        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+            raise ty.DTypeError(
+                "gradients are matched to parameters by name: pass the module itself, or some of "
+                "its named_parameters()"
+            )
+        nested = dict(pairs)
+    found: dict[str, ty.Tensor] = {}
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), nested)]
+    while pending:
+        path, value = pending.pop()
+        name = ".".join(map(str, path))
+        if not isinstance(value, ty.Tensor):
+            if hasattr(value, "__array__"):
+                raise ty.DTypeError(f"{name!r} is not a Tarry tensor: convert it with ty.asarray")
+            pending += [((*path, key), child) for key, child in _children(value)][::-1]
+        elif ty.isdtype(value.dtype, ("real floating", "complex floating")):
+            if name in found:
+                raise ty.ArgumentError(f"two tensors are both called {name!r}")
+            found[name] = value
+    return found
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Module):
+        return value.named_parameters(frozen=False)
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, (list, tuple)):
+        is_named = all(
+            type(each) is tuple and len(each) == 2 and type(each[0]) is str for each in value
+        )
+        return value if is_named else enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return ()
+
+
+def listing(names: Iterable[str]) -> str:
+    quoted = list(map(repr, names))
+    rest = f" and {len(quoted) - NAMES_SHOWN} more" if len(quoted) > NAMES_SHOWN else ""
+    return ", ".join(quoted[:NAMES_SHOWN]) + rest
+
+
+def working_dtype(x: ty.Tensor) -> ty.DType:
+    """The dtype of a parameter's state and arithmetic: small steps would vanish in a half."""
+    return ty.float32 if ty.finfo(x.dtype).bits < 32 else x.dtype
