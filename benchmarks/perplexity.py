@@ -26,8 +26,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("opticks.txt")
 WINDOW, WINDOWS = 512, 16
 BASELINE = "float32"
-# The most that each format may add to the perplexity.
-LIMITS = {"int8": 0.01, "float8": 0.04, "int4": 0.25}
+# The most that each format may add to the perplexity. "+a8" quantises activations too.
+LIMITS = {"int8": 0.01, "int8+a8": 0.01, "float8": 0.04, "int4": 0.25, "int4+a8": 0.25}
 
 
 def windows(name: str, count: int) -> list[list[int]]:
@@ -55,7 +55,9 @@ def run(name: str, formats: Sequence[str], count: int) -> Report:
     texts, rows = windows(name, count), {}
     for format in dict.fromkeys([BASELINE, *formats]):
         progress.print(f"{format}: reading {count} windows of {WINDOW} tokens")
-        model = models.load(name, quantize=None if format == BASELINE else format)
+        weights, plus, _ = format.partition("+")
+        quantize = None if format == BASELINE else weights
+        model = models.load(name, quantize, quantize_activations=bool(plus))
         rows[format] = {"perplexity": perplexity(model, texts), "bytes": weight_bytes(model)}
         rows[format]["cost"] = rows[format]["perplexity"] / rows[BASELINE]["perplexity"] - 1
     failures = [

@@ -87,6 +87,16 @@ def test_weights_that_do_not_fit_are_named(tmp_path, change, message):
         models.load(tmp_path, "int4", device="reference")
 
 
+def test_quantised_activations_are_close_and_only_on_request(tmp_path):
+    weights = tiny.write_model(tmp_path, "gpt2")
+    with ty.options(device="reference"):
+        model = models.load(tmp_path, "int8", quantize_activations=True)
+        expected = tiny.gpt2(rounded(model, weights), IDS)
+        assert 1e-4 < np.abs(model(IDS).numpy() - expected).max() / np.abs(expected).max() < 0.02
+    with pytest.raises(ValueError, match="need weights quantised to int8 or int4"):
+        models.load(tmp_path, quantize_activations=True)
+
+
 def test_an_unknown_format_is_refused_before_any_file_is_read(tmp_path):
     with pytest.raises(ValueError, match="not to 'Q4_0'"):
         models.load(tmp_path / "absent", quantize="Q4_0")
@@ -94,7 +104,7 @@ def test_an_unknown_format_is_refused_before_any_file_is_read(tmp_path):
 
 @pytest.mark.slow
 def test_the_formats_hold_their_limits_on_the_opening_of_the_text():
-    results = perplexity.run(perplexity.MODEL, FORMATS, count=2)
+    results = perplexity.run(perplexity.MODEL, [*FORMATS, "int4+a8"], count=2)
     assert results["failures"] == []
     assert all(results["formats"][format]["cost"] != 0 for format in FORMATS)
 

@@ -149,9 +149,26 @@ def test_the_state_saves_and_loads_into_the_same_format_alone(tmp_path, format):
                     fresh.load_state_dict(state)
 
 
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_activations_are_rounded_in_blocks_on_request(format, rows):
+    layer = nn.quantize(linear(normal(9, 96)), format, activations=True)
+    blocks = normal(rows, 3, 32, seed=1) * np.float32([[100], [0], [0.01]])
+    steps = np.abs(blocks).max(-1, keepdims=True) / np.float32(127)
+    rounded = np.rint(blocks / np.where(steps == 0, 1, steps)) * steps
+    expected = rounded.reshape(rows, 96).astype(np.float64) @ decoded(layer).T
+    np.testing.assert_allclose(layer(blocks.reshape(rows, 96)).numpy(), expected, atol=2e-3)
+    assert np.abs(blocks.reshape(rows, 96) @ decoded(layer).T - expected).max() > 0.1
+    for value in (np.nan, np.inf):
+        blocks[0, 1, 5] = value
+        assert not np.isfinite(layer(blocks.reshape(rows, 96)).numpy()[0]).any()
+
+
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="not to 'int3'"):
         nn.quantize(nn.Linear(2, 2), "int3")
+    with pytest.raises(ValueError, match="need int8 or int4 weights"):
+        nn.quantize(nn.Linear(2, 2), "float8", activations=True)
     with pytest.raises(TypeError, match=r"see ty\.quantize"):
         nn.quantize(ty.ones(2), "int8")
     layer = nn.quantize(nn.Linear(2, 2), "int8")

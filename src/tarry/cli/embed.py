@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 
 import tarry as ty
 from tarry.cli import saving
-from tarry.cli.pretrained import add_quantize, wrong_kind
+from tarry.cli.pretrained import add_quantize, read_weights, wrong_kind
 from tarry.cli.terminal import note, progress, write
 from tarry.models import sentences
 from tarry.models.bert import Bert
-from tarry.models.checkpoint import weight_files
 from tarry.models.files import locate
-from tarry.models.loading import build, load_weights
+from tarry.models.loading import build
 from tarry.models.tokenizer import Tokenizer
 
 SUMMARY = "give a sentence embedding for each text"
@@ -87,9 +86,7 @@ def run(options: argparse.Namespace) -> None:
         for text in texts:
             encoded.append(recipe.tokenize(tokenizer, text.content))
             advance(len(encoded), len(texts))
-    paths = weight_files(files)
-    with progress("Loading weights") as advance:
-        load_weights(model, files.name, paths, advance, options.quantize)
+    read_weights(model, files, options)
 
     if not recipe.is_declared:
         note(f"tarry: {files.name} has no modules.json, so each embedding is the tokens' mean")

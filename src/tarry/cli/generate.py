@@ -8,13 +8,12 @@ import time
 from collections.abc import Iterator
 
 import tarry as ty
-from tarry.cli.pretrained import add_quantize, wrong_kind
+from tarry.cli.pretrained import add_quantize, read_weights, wrong_kind
 from tarry.cli.terminal import count, note, progress, write
 from tarry.models.chat import ChatTemplate
-from tarry.models.checkpoint import weight_files
 from tarry.models.decoder import Decoder
 from tarry.models.files import locate
-from tarry.models.loading import build, load_weights
+from tarry.models.loading import build
 from tarry.models.tokenizer import Tokenizer
 
 SUMMARY = "stream a language model's reply to a prompt"
@@ -84,9 +83,7 @@ def run(options: argparse.Namespace) -> None:
         top_p=options.top_p,
         seed=options.seed,
     )
-    paths = weight_files(files)
-    with progress("Loading weights") as advance:
-        load_weights(model, files.name, paths, advance, options.quantize)
+    read_weights(model, files, options)
 
     started = time.perf_counter()
     with progress(f"Reading the prompt ({count(len(prompt), 'token')})"):

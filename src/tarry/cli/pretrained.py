@@ -5,8 +5,12 @@ from __future__ import annotations
 import argparse
 
 import tarry as ty
+from tarry.cli.terminal import progress
 from tarry.models.bert import Bert
+from tarry.models.checkpoint import weight_files
 from tarry.models.decoder import Decoder
+from tarry.models.files import ModelFiles
+from tarry.models.loading import check_quantization, load_weights
 from tarry.models.parts import Pretrained
 from tarry.models.resnet import ResNet
 from tarry.nn.quantized import FORMATS
@@ -22,6 +26,21 @@ def add_quantize(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize", choices=list(FORMATS), help="round the weights to this format as they load"
     )
+    parser.add_argument(
+        "--quantize-activations",
+        action="store_true",
+        help="with int8 or int4 weights, round the inputs of products to int8 too",
+    )
+
+
+def read_weights(model: Pretrained, files: ModelFiles, options: argparse.Namespace) -> None:
+    """Download and load the weights as the flags of `add_quantize` say, showing progress."""
+    check_quantization(options.quantize, options.quantize_activations)
+    paths = weight_files(files)
+    with progress("Loading weights") as advance:
+        load_weights(
+            model, files.name, paths, advance, options.quantize, options.quantize_activations
+        )
 
 
 def wrong_kind(name: str, model: Pretrained, command: str) -> ty.ModelError:

@@ -134,6 +134,9 @@ class Projection(nn.Module):
 class QuantizedProjection(QuantizedLayer, Projection):
     is_transposed = True
 
+    def forward(self, x: ty.Tensor) -> ty.Tensor:
+        return self.product(x) + self.bias
+
 
 def _norm(config: Config) -> nn.LayerNorm:
     return nn.LayerNorm(config.size("n_embd"), eps=config.number("layer_norm_epsilon", 1e-5))

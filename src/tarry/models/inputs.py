@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tarry as ty
 from tarry.models.parts import Pretrained
+
+# An input's values, or a tensor inside the caller's own compiled function, where it has none yet
+# and a lookup checks its own range.
+Input: TypeAlias = "NDArray[Any] | ty.Tensor"
 
 
 class Tokens(NamedTuple):
@@ -20,7 +24,7 @@ class Tokens(NamedTuple):
 
     @staticmethod
     def of(given: Any, model: Pretrained) -> Tokens:
-        ids = _tensor("input_ids", given)
+        ids = _read("input_ids", given)
         if ids.ndim not in (1, 2):
             raise ty.ShapeError(
                 f"input_ids must have shape (batch, length) or (length,), not {ids.shape}"
@@ -48,10 +52,10 @@ class Tokens(NamedTuple):
         if given is None:
             return None
         mask = self._companion("attention_mask", given)
-        if (values := _values(mask)) is not None:
-            if found := _first("attention_mask", values, (values != 0) & (values != 1)):
+        if isinstance(mask, np.ndarray) and not (mask == 1).all():
+            if found := _first("attention_mask", mask, (mask != 0) & (mask != 1)):
                 raise ty.ArgumentError(f"{found}, but it must be 1 at tokens and 0 at padding")
-            if len(empty := np.flatnonzero(~values.any(axis=-1))):
+            if len(empty := np.flatnonzero(~mask.any(axis=-1))):
                 raise ty.ArgumentError(f"row {empty[0]} of attention_mask is all padding")
         return _as_batch(mask, ty.bool, self.ids.device)
 
@@ -59,41 +63,36 @@ class Tokens(NamedTuple):
         """`result` without its batch axis, if the ids came without one."""
         return result if len(self.given_shape) == 2 else result[0]
 
-    def _companion(self, name: str, given: Any) -> ty.Tensor:
-        tensor = _tensor(name, given)
-        if tensor.shape != self.given_shape:
+    def _companion(self, name: str, given: Any) -> Input:
+        values = _read(name, given)
+        if values.shape != self.given_shape:
             raise ty.ShapeError(
-                f"{name} has shape {tensor.shape}, but input_ids has shape {self.given_shape}"
+                f"{name} has shape {values.shape}, but input_ids has shape {self.given_shape}"
             )
+        return values
+
+
+def _read(name: str, given: Any) -> Input:
+    if type(given) is np.ndarray and given.dtype.kind in "biu":
+        return given
+    if isinstance(given, str):
+        raise ty.DTypeError(f"{name} takes numbers, not text: pass the text through a tokenizer")
+    tensor = ty.asarray(given)
+    try:
+        return tensor.numpy()
+    except ty.TraceError:
         return tensor
 
 
-def _tensor(name: str, given: Any) -> ty.Tensor:
-    if isinstance(given, str):
-        raise ty.DTypeError(f"{name} takes numbers, not text: pass the text through a tokenizer")
-    return ty.asarray(given)
-
-
-def _values(x: ty.Tensor) -> NDArray[Any] | None:
-    """None inside the caller's own compiled function, where a lookup checks its own range."""
-    try:
-        return x.numpy()
-    except ty.TraceError:
-        return None
-
-
-def _as_batch(x: ty.Tensor, dtype: ty.DType, device: ty.Device) -> ty.Tensor:
+def _as_batch(x: Input, dtype: ty.DType, device: ty.Device) -> ty.Tensor:
     """One form for whatever was given, so that one trace serves it all."""
-    values = _values(x)
-    source = x if values is None else values
-    return ty.asarray(source if x.ndim == 2 else source[None], dtype=dtype, device=device)
+    return ty.asarray(x if x.ndim == 2 else x[None], dtype=dtype, device=device)
 
 
-def _check_range(name: str, ids: ty.Tensor, count: int) -> None:
-    if not ty.isdtype(ids.dtype, "integral"):
+def _check_range(name: str, ids: Input, count: int) -> None:
+    if not np.issubdtype(np.dtype(ids.dtype), np.integer):
         raise ty.DTypeError(f"{name} must be integers, not {ids.dtype}")
-    values = _values(ids)
-    if values is not None and (found := _first(name, values, (values < 0) | (values >= count))):
+    if isinstance(ids, np.ndarray) and (found := _first(name, ids, (ids < 0) | (ids >= count))):
         raise ty.IndexingError(f"{found}, but the model's ids run from 0 to {count - 1}")
 
 

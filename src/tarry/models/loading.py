@@ -35,26 +35,37 @@ ARCHITECTURES: dict[str, type[Pretrained]] = {
 
 
 def load(
-    hub_name_or_folder: str | os.PathLike[str], quantize: str | None = None, device: Any = None
+    hub_name_or_folder: str | os.PathLike[str],
+    quantize: str | None = None,
+    device: Any = None,
+    *,
+    quantize_activations: bool = False,
 ) -> Any:
     """A Llama, GPT-2, BERT or ResNet model with its weights: a `tarry.nn.Module` in eval mode.
 
     A decoder gives logits from `model(input_ids)` and token ids from `model.generate(ids)`. An
     encoder gives its last hidden state from `model(input_ids, attention_mask)`, and a classifier
-    logits from `model(pixels)`. `quantize` is "int8", "int4" or "float8", as for `nn.quantize`.
+    logits from `model(pixels)`. `quantize` is "int8", "int4" or "float8", and
+    `quantize_activations` also rounds the inputs of products, as in `nn.quantize`.
 
     >>> from tarry import models
     >>> model = models.load("openai-community/gpt2")  # doctest: +SKIP
     >>> list(model.generate([15496, 11], max_tokens=3))  # doctest: +SKIP
     [314, 1101, 7926]
     """
-    if quantize is not None:
-        quantized.format_dtype(quantize)
+    check_quantization(quantize, quantize_activations)
     with ty.options(**({} if device is None else {"device": device})):
         files = locate(hub_name_or_folder)
         model = build(files)
-        load_weights(model, files.name, weight_files(files), quantize=quantize)
+        load_weights(model, files.name, weight_files(files), None, quantize, quantize_activations)
     return model
+
+
+def check_quantization(quantize: str | None, activations: bool) -> None:
+    if quantize is not None:
+        quantized.format_dtype(quantize, activations)
+    elif activations:
+        raise ty.ArgumentError("quantised activations need weights quantised to int8 or int4")
 
 
 def build(files: ModelFiles) -> Pretrained:
@@ -79,9 +90,10 @@ def load_weights(
     paths: list[Path],
     progress: Progress | None = None,
     quantize: str | None = None,
+    activations: bool = False,
 ) -> None:
     if len(paths) == 1 and is_quantized(paths[0]):
-        _load_quantized(model, name, paths[0], quantize)
+        _load_quantized(model, name, paths[0], quantize, activations)
         return
     matrices = _matrices(model, quantize)
     by_name = {name: matrix for matrix in matrices for name in matrix.names}
@@ -99,7 +111,7 @@ def load_weights(
     with ty.options(eager=False):
         _assign(model, name, read_weights(paths, model.parameter_name, convert, progress))
     for matrix in matrices:
-        matrix.install(*encoded[matrix.names[0]])
+        matrix.install(*encoded[matrix.names[0]], activations)
 
 
 def _matrices(model: Pretrained, quantize: str | None) -> list[quantized.Matrix]:
@@ -120,7 +132,9 @@ def _laid_out(model: Pretrained, name: str, array: NDArray[Any]) -> ty.Tensor:
 _row_major = ty.compile(ty.Tensor.copy)
 
 
-def _load_quantized(model: Pretrained, name: str, path: Path, quantize: str | None) -> None:
+def _load_quantized(
+    model: Pretrained, name: str, path: Path, quantize: str | None, activations: bool
+) -> None:
     """Load what `ty.save` made of a quantised model's `state_dict()`."""
     saved = ty.load(path)
     if not isinstance(saved, dict) or not all(isinstance(x, ty.Tensor) for x in saved.values()):
@@ -130,7 +144,7 @@ def _load_quantized(model: Pretrained, name: str, path: Path, quantize: str | No
         codes = saved.get(f"{matrix.names[0].removesuffix('weight')}codes")
         if codes is not None and codes.dtype in quantized.FORMATS.values():
             matrix.format = codes.dtype
-            matrix.install(*matrix.blank())
+            matrix.install(*matrix.blank(), activations)
             found.add(codes.dtype)
     # Every format has some int8, so that counts only if it is alone.
     if quantize and (found - {ty.int8} or found) != {quantized.FORMATS[quantize]}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -27,12 +28,15 @@ Pair = tuple[ty.Tensor, ty.Tensor]
 AnyModule = TypeVar("AnyModule", bound=Module)
 
 
-def quantize(module: AnyModule, format: str) -> AnyModule:
+def quantize(module: AnyModule, format: str, *, activations: bool = False) -> AnyModule:
     """Round the weight of each `Linear` and `Embedding` to "int8", "int4" or "float8", in place.
 
     Such a layer then has the frozen parameters `codes` and `scales`. Its `weight` can still be
     read, and a product with it runs on the codes. Embeddings, and layers tied to them, are int8 in
     every format. Subclasses of the two layers are left as they are. Returns `module`.
+
+    With `activations`, each `Linear` also rounds its input to int8, so that a product with few rows
+    runs on integers. That is faster, and a little less exact.
 
     >>> from tarry import nn
     >>> layer = nn.quantize(nn.Linear(64, 8, bias=False), "int4")
@@ -46,13 +50,13 @@ def quantize(module: AnyModule, format: str) -> AnyModule:
             f"nn.quantize takes a Module, not {type(module).__name__}: "
             "for a tensor, see ty.quantize"
         )
-    found = matrices(module, format_dtype(format))
+    found = matrices(module, format_dtype(format, activations))
     if not found:
         raise ty.ArgumentError(
             f"this {type(module).__name__} has no Linear or Embedding that is not yet quantised"
         )
     for matrix in found:
-        matrix.install(*matrix.encode(matrix.layers[0].weight))
+        matrix.install(*matrix.encode(matrix.layers[0].weight), activations)
     return module
 
 
@@ -66,6 +70,8 @@ class QuantizedLayer(Module):
     codes: ty.Tensor
     scales: ty.Tensor
     _dtype: ty.DType
+    _highest_input: ty.Tensor | None
+    """The highest code of a quantised input, or None if inputs stay as they are."""
 
     def __init_subclass__(cls) -> None:
         QuantizedLayer.counterparts[cls.__bases__[-1]] = cls
@@ -80,12 +86,18 @@ class QuantizedLayer(Module):
     def weight(self, value: ty.Tensor) -> None:
         raise ty.ArgumentError("a quantised layer's weight cannot be set: set it before quantising")
 
+    def product(self, x: ty.Tensor) -> ty.Tensor:
+        """Each output's weighted sum of `x`."""
+        x = ty.asarray(x)
+        checks.trailing_shape(self, x, self.codes.shape[1:])
+        if self._highest_input is not None and self.codes.shape[1] % BLOCK == 0:
+            x = _through_int8(x, self._highest_input)
+        return x @ decode(self.codes, self.scales, self._dtype).T
+
 
 class QuantizedLinear(QuantizedLayer, Linear):
     def forward(self, x: ty.Tensor) -> ty.Tensor:
-        x = ty.asarray(x)
-        checks.trailing_shape(self, x, self.codes.shape[1:])
-        product = x @ self.weight.T
+        product = self.product(x)
         return product if self.bias is None else product + self.bias
 
 
@@ -121,12 +133,13 @@ class Matrix:
         scales = (count, width // _block(width)) if self.format == ty.int4 else (count,)
         return ty.zeros((count, width), dtype=self.format), ty.zeros(scales)
 
-    def install(self, codes: ty.Tensor, scales: ty.Tensor) -> None:
+    def install(self, codes: ty.Tensor, scales: ty.Tensor, activations: bool) -> None:
         # The layers keep their identity, so every reference to one sees the change.
         for layer in self.layers:
             dtype = vars(layer).pop("weight").dtype
             layer.__class__ = QuantizedLayer.counterparts[type(layer)]
             layer.codes, layer.scales, layer._dtype = codes, scales, dtype
+            layer._highest_input = _highest_int8(codes.device) if activations else None
             layer.freeze()
 
 
@@ -149,16 +162,36 @@ def matrices(module: Module, dtype: ty.DType) -> list[Matrix]:
     return found
 
 
-def format_dtype(format: object) -> ty.DType:
+def format_dtype(format: object, activations: bool = False) -> ty.DType:
     if not isinstance(format, str) or format not in FORMATS:
         raise ty.ArgumentError(
             f'weights can be quantised to "int8", "int4" or "float8", not to {format!r}'
         )
+    if activations and format == "float8":
+        raise ty.ArgumentError("quantised activations need int8 or int4 weights, not float8")
     return FORMATS[format]
 
 
 def decode(codes: ty.Tensor, scales: ty.Tensor, dtype: ty.DType) -> ty.Tensor:
     return ty.dequantize(codes, scales, dtype, axis=scales.ndim - 1)
+
+
+@functools.cache
+def _highest_int8(device: ty.Device) -> ty.Tensor:
+    """One tensor for all layers, so that those with the same input share its rounding.
+
+    A Python number would be a separate run-time value in each of them.
+    """
+    return ty.asarray(127, dtype=ty.float32, device=device).eval()
+
+
+def _through_int8(x: ty.Tensor, highest: ty.Tensor) -> ty.Tensor:
+    """`x` as int8 codes with a scale for each block, which the compiler sees through."""
+    wide = checks.widened("a layer with quantised activations", x)
+    blocks = ty.reshape(wide, (*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK))
+    # A block of zeros has the scale zero and the codes zero.
+    scales = ty.max(ty.abs(blocks), axis=-1) / highest
+    return ty.dequantize(ty.quantize(wide, scales, ty.int8, axis=-1), scales, x.dtype, axis=-1)
 
 
 def _block(width: int) -> int:
