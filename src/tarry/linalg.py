@@ -38,11 +38,14 @@ from tarry.frontend import (
 from tarry.frontend.arguments import Axes
 from tarry.frontend.contraction import tensordot, vecdot
 from tarry.frontend.declaration import operation
+from tarry.frontend.formulas import exact
 from tarry.frontend.linear_algebra import matmul
 from tarry.frontend.manipulation import matrix_transpose
 from tarry.frontend.storage import fit, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
+from tarry.ir.tape import composite, level_at_zero
+from tarry.ir.term import Term
 
 __all__ = [
     "cholesky",
@@ -315,7 +318,8 @@ def pinv(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
     left, values, right = svd(_wide(x), full_matrices=False)
     scales = logic.where(_counts(values, x, rtol), 1 / values, 0).astype(left.dtype, copy=False)
     inverse = arithmetic.conj(right.mT) @ (scales[..., None] * arithmetic.conj(left.mT))
-    return inverse.astype(_inexact(x), copy=False)
+    marked = composite("pinv", Term(record.read(inverse)), Term(record.read(x, inverse.dtype)))
+    return record.result(marked.astype(_inexact(x)).node, x.device)
 
 
 @operation(x=NUMBERS)
@@ -421,10 +425,12 @@ def vector_norm(
     elif ord == 1:
         norm = reductions.sum(magnitudes, axis, keepdims=keepdims)
     elif ord == 2:
-        norm = maths.sqrt(reductions.sum(magnitudes * magnitudes, axis, keepdims=keepdims))
+        # Not by way of the magnitudes, whose kink at zero would spoil the second derivative.
+        squares = exact(lambda z: (z * z.conjugate()).real, _wide(x), out=None)
+        norm = maths.sqrt(reductions.sum(squares, axis, keepdims=keepdims))
     else:
         norm = reductions.sum(magnitudes**ord, axis, keepdims=keepdims) ** (1 / ord)
-    return norm.astype(_inexact(x).real, copy=False)
+    return exact(level_at_zero, norm, out=None).astype(_inexact(x).real, copy=False)
 
 
 @operation(x=NUMBERS)

@@ -68,6 +68,8 @@ def _step(node: Node) -> Node:
 
 def _convert(node: Node) -> Node:
     (x,) = node.operands
+    if x.dtype is node.dtype:  # It only marked a value for differentiation.
+        return x
     is_round_trip = x.primitive is primitives.CONVERT and x.operands[0].dtype is node.dtype
     return x.operands[0] if is_round_trip and _survives(node.dtype, x.dtype) else node
 
