@@ -167,6 +167,10 @@ class Pointer:
         self.code.module.declare("void @llvm.prefetch(ptr, i32, i32, i32)")
         self.code.emit(f"call void @llvm.prefetch(ptr {self.name}, i32 0, i32 3, i32 1)")
 
+    def publish(self, value: Value) -> None:
+        """Store an int64 without waiting. A thread that sees it sees all that was stored before."""
+        self.code.emit(f"store atomic {_typed(value)}, ptr {self.name} release, align 8")
+
     # The atomic operations are on int64, and are sequentially consistent.
 
     def atomic_load(self) -> Value:
