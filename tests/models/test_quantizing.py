@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -67,6 +69,16 @@ def test_a_saved_state_loads_from_a_folder_or_into_a_model(tmp_path, kind, forma
         for wrong in set(FORMATS) - {format}:
             with pytest.raises(ty.ModelError, match=f"already quantised, and not to {wrong}"):
                 models.load(tmp_path, wrong)
+
+
+def test_a_model_saved_by_the_first_version_loads(tmp_path):
+    """The sample is `tiny`'s Llama as int4. It must never be written again."""
+    original = tiny.write_model(tmp_path, "llama")
+    shutil.copy(Path(__file__).with_name("llama-int4.safetensors"), tmp_path / "model.safetensors")
+    model = models.load(tmp_path, device="reference")
+    tiny.assert_close(model(IDS), tiny.llama(rounded(model, original), IDS))
+    attention = model.model.layers[0].self_attn
+    assert (attention.q_proj.codes.dtype, attention.v_proj.codes.dtype) == (ty.int4, ty.int8)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +130,7 @@ def _laid_out(model: Pretrained, name: str, array: NDArray[Any]) -> ty.Tensor:
 
 
 # Several times as fast as NumPy's copy of a transposed matrix.
-_row_major = ty.compile(ty.Tensor.copy)
+_row_major: Callable[[Any], ty.Tensor] = ty.compile(ty.Tensor.copy)
 
 
 def _load_quantized(
