@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 
 from tarry.core.buffer import Buffer
@@ -40,3 +42,19 @@ def test_surrendering_moves_the_memory_and_leaves_an_error():
     new = old.surrender(error)
     assert (new.address, new.is_owned, new.error) == (old.address, True, None)
     assert (old.is_owned, old.error) == (False, error)
+
+
+def test_a_large_block_that_was_outgrown_is_freed_unless_its_size_recurs():
+    pool = Pool(1 << 30)
+
+    def use(megabytes):
+        block = pool.take(megabytes << 20)
+        pool.give_back(block)
+        return weakref.ref(block.memory)
+
+    outgrown = use(8)
+    use(16)
+    assert outgrown() is None
+    recurring = [use(8), use(16)]
+    use(32)
+    assert all(each() is not None for each in recurring)

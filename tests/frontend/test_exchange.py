@@ -87,3 +87,31 @@ def test_another_librarys_tensor_is_told_the_way_in():
             mistake()
     with pytest.raises(ty.DTypeError, match=r"ty\.from_dlpack"):
         ty.asarray(theirs.bfloat16())
+
+
+def test_numpy_finds_a_tensor_s_dtype_without_computing_it():
+    x = ty.ones(3, dtype=ty.int8) * 2
+    before = ty.metrics()
+    assert np.result_type(x, 1) == np.int8
+    assert np.result_type(x, np.ones(1, np.float32)) == np.float32
+    assert np.can_cast(x, np.int16) and not np.can_cast(x, np.uint8)
+    assert (ty.metrics() - before).programs_run == 0
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.copyto(x, 7),
+        lambda x: np.copyto(x, x[::-1], where=x > 1),
+        lambda x: np.fill_diagonal(a=x, val=9),
+        lambda x: np.place(x, x > 1, [8]),
+        lambda x: np.put(x, [0, 3], [5, 6]),
+        lambda x: np.put_along_axis(x, np.array([[1], [0]]), 9, axis=1),
+        lambda x: np.putmask(x, x > 1, x * 2),
+    ],
+)
+def test_numpy_s_functions_write_into_a_view(write):
+    expected = np.arange(6).reshape(3, 2)
+    x = ty.asarray(expected)
+    assert write(x[1:]) is write(expected[1:]) is None
+    assert x.tolist() == expected.tolist()

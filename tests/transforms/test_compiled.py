@@ -308,3 +308,18 @@ def test_repeating_a_plain_call_notices_everything_that_the_first_would(on_refer
         check(x, b)
         weight, offset = weight * 2, offset + (b.size == 4)
         check(x, b)
+
+
+def test_tracing_leaves_no_cycle_that_holds_the_arguments():
+    def bump(x):
+        x += 1
+
+    x, compiled = ty.zeros(2), ty.compile(bump)
+    storage = weakref.ref(x._storage)
+    gc.disable()
+    try:
+        compiled(x)
+        del x
+        assert storage() is None
+    finally:
+        gc.enable()

@@ -20,6 +20,8 @@ POOL_BYTES = 1 << 30
 # third slower from small pages, so blocks in this range are cut from slabs that have huge ones.
 SLAB_BLOCKS = range(1 << 17, 1 << 22) if hasattr(mmap, "MADV_HUGEPAGE") else range(0)
 SLAB_BYTES = 1 << 26
+# From this size on, fresh memory is paid for by giving up idle memory: see `Pool._make_room`.
+LARGE_BYTES = 1 << 22
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +72,7 @@ class Pool:
         self._idle: dict[int, list[Block]] = {}
         self._idle_bytes = 0
         self._slabs = _Slabs()
+        self._given_up: set[int] = set()
 
     def take(self, size: int) -> Block:
         counters.bytes_allocated += size
@@ -83,7 +86,24 @@ class Pool:
         self._idle_bytes -= capacity
         return block
 
+    def _make_room(self, wanted: int) -> None:
+        """Free about `wanted` idle bytes, so that an outgrown array does not add to the next peak.
+
+        Each capacity is given up only once. If it comes back it is part of a loop, which would
+        otherwise fault in fresh pages at every step.
+        """
+        for capacity, blocks in sorted(self._idle.copy().items(), reverse=True):
+            if wanted <= 0 or capacity < LARGE_BYTES:
+                break
+            if blocks and capacity not in self._given_up:
+                self._given_up.add(capacity)
+                freed = capacity * len(self._idle.pop(capacity, ()))
+                self._idle_bytes -= freed
+                wanted -= freed
+
     def _fresh(self, capacity: int) -> Block:
+        if capacity >= LARGE_BYTES:
+            self._make_room(capacity)
         if capacity in SLAB_BLOCKS:
             return self._slabs.cut(capacity)
         memory = np.empty(capacity + ALIGNMENT, np.uint8)
@@ -96,7 +116,10 @@ class Pool:
                 return
             # What fills the pool belongs to an earlier phase of the program: start afresh.
             self._idle, self._idle_bytes = {}, 0
-        self._idle.setdefault(capacity, []).append(block)
+        try:
+            self._idle[capacity].append(block)
+        except KeyError:
+            self._idle[capacity] = [block]
         self._idle_bytes += capacity
 
 

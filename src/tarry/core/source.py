@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import linecache
+import opcode
 import os
 import sys
 from types import CodeType, FrameType
@@ -84,3 +85,15 @@ def here(depth: int = 1) -> Source | None:
             return source
         frame = frame.f_back
     return None
+
+
+def is_method_call(name: str, depth: int) -> bool:
+    """Whether the code `depth` frames up is looking up `name` in order to call it."""
+    frame = sys._getframe(depth)
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    operation, argument = opcode.opname[code[offset]], code[offset + 1]
+    if sys.version_info >= (3, 12):
+        is_method, argument = operation == "LOAD_ATTR" and argument & 1 == 1, argument >> 1
+    else:
+        is_method = operation == "LOAD_METHOD"
+    return is_method and frame.f_code.co_names[argument] == name

@@ -83,6 +83,7 @@ def operation(
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         keywords = parameters[code.co_posonlyargcount :]
         assert parameters[: len(allowed)] == tuple(allowed)
+        required = parameters[: code.co_argcount - len(function.__defaults__ or ())]
         known = frozenset(keywords)
         most = sys.maxsize if code.co_flags & inspect.CO_VARARGS else code.co_argcount
         accepted = [frozenset(each) for each in allowed.values()]
@@ -95,6 +96,9 @@ def operation(
                 raise suggestions.wrong_keyword(name, keywords, kwargs)
             if len(args) > most:
                 raise suggestions.too_many_arguments(name, parameters[:most], parameters[most:])
+            if len(args) < len(required) and not kwargs.keys() >= set(required[len(args) :]):
+                missing = [each for each in required[len(args) :] if each not in kwargs]
+                raise suggestions.missing_arguments(name, missing)
             for value, fits in zip(args, accepted):
                 kind = type(value)
                 if not (value._storage.dtype in fits if kind is Tensor else kind in numbers):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,42 @@ def call_ufunc(
     if isinstance(returned, tuple):
         return tuple(originals.get(id(each), each) for each in returned)
     return originals.get(id(returned), returned)
+
+
+# NumPy's functions that write into their first argument, and its name.
+_WRITERS: dict[Any, str] = {
+    np.copyto: "dst",
+    np.fill_diagonal: "a",
+    np.place: "arr",
+    np.put: "a",
+    np.put_along_axis: "arr",
+    np.putmask: "a",
+}
+_DTYPE_QUERIES = (np.can_cast, np.result_type)
+_ARRAY = np.empty(0)
+
+
+def call_function(
+    function: Any, types: Collection[type], args: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    """Let one of NumPy's functions run as it would for anything that converts to an array.
+
+    The exceptions are those that would refuse a tensor: they write into it, or want its dtype.
+    """
+    if not all(issubclass(kind, (Tensor, np.ndarray)) for kind in types):
+        return NotImplemented
+    target = None
+    if function in _DTYPE_QUERIES:
+        args = [each.dtype.numpy if isinstance(each, Tensor) else each for each in args]
+    elif function in _WRITERS:
+        target = args[0] if args else keywords.get(_WRITERS[function])
+    if not isinstance(target, Tensor):
+        return _ARRAY.__array_function__(function, (np.ndarray,), tuple(args), keywords)
+    copy = np.array(target)
+    others = {key: _snapshot(each) for key, each in keywords.items() if key != _WRITERS[function]}
+    function(copy, *map(_snapshot, args[1:]), **others)
+    target[...] = copy
+    return None
 
 
 def _snapshot(value: Any) -> Any:

@@ -197,3 +197,11 @@ def too_many_arguments(
         return KeywordError(f"{message}: for some decimals, write ty.round(x * 100) / 100")
     advice = f": name the rest, as {', '.join(f'{each}=' for each in keywords)}" if keywords else ""
     return KeywordError(message + advice)
+
+
+def missing_arguments(function: str, missing: Sequence[str]) -> KeywordError:
+    """The error for a call that gives fewer arguments than a function needs."""
+    message = f"{function} is missing {' and '.join(missing)}"
+    if function == "where" and len(missing) == 2:
+        message += ": for the indices at which a mask is true, use ty.nonzero(mask)"
+    return KeywordError(message)

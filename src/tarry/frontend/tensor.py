@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -16,7 +16,7 @@ from tarry.core.device import Device
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError
 from tarry.core.sizes import Shape
-from tarry.core.source import Source
+from tarry.core.source import Source, is_method_call
 from tarry.frontend import suggestions
 from tarry.frontend.replay import replayed, replayed_operator
 from tarry.frontend.storage import Storage, refuse_if_differentiated
@@ -81,6 +81,11 @@ class Tensor:
     @property
     def size(self) -> int:
         """The number of elements."""
+        if is_method_call("size", 2):
+            raise DTypeError(
+                "x.size is the number of elements, as in NumPy, and is not a method: for PyTorch's "
+                "x.size() and x.size(0), write x.shape and x.shape[0]"
+            )
         return exposed(sizes.product(self._shape))
 
     @property
@@ -388,6 +393,11 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return exchange.call_ufunc(ufunc, method, inputs, keywords)
+
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Sequence[Any], keywords: dict[str, Any]
+    ) -> Any:
+        return exchange.call_function(function, types, args, keywords)
 
     @replayed_operator
     def __add__(self, other: Operand) -> Tensor:

@@ -62,7 +62,7 @@ class Node:
     ) -> None:
         self.primitive = primitive
         # A tuple of its own, because evaluation counts references to learn who holds a node.
-        self.operands = (*operands,)
+        self.operands = (*operands,) if operands else ()
         self.attributes = attributes
         self.shape = shape
         self.dtype = dtype

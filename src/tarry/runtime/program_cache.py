@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tarry.core import options
 from tarry.core.device import Device
@@ -33,10 +32,10 @@ ENTRY_NODES = 20
 VARIANTS = 32
 
 _NONE: frozenset[int] = frozenset()
-_payload = operator.attrgetter("payload")
 
 
-class _Bound(NamedTuple):
+@dataclass(slots=True)
+class _Bound:
     program: Prepared
     sizes: dict[Symbol, int]
 
@@ -65,10 +64,8 @@ class _Entry:
         places = {node: place for place, node in enumerate(found)}
         self.arrange = picker([places[node] for node in recording.nodes])
         """From the nodes as they are found to those of a recording."""
-        self.inputs, self.scalars = (
-            picker([places[node] for node in nodes])
-            for nodes in (recording.capture.inputs, recording.capture.scalars)
-        )
+        self.inputs = [places[node] for node in recording.capture.inputs]
+        self.scalars = [places[node] for node in recording.capture.scalars]
         self.plans: dict[tuple[bool, ...], Plan] = {}
         self.programs: dict[Variant, _Bound] = {}
         self.patience: float = math.inf
@@ -104,12 +101,12 @@ class ProgramCache:
             bound = self._find(entry, Recording(nodes, roots), plan, variant, device)
         entry.patience -= 1
 
-        buffers = bound.program.run(
-            [*map(_payload, entry.inputs(found))],
-            [*map(_payload, entry.scalars(found))],
-            bound.sizes,
-            nodes,
-        )
+        inputs, scalars = [], []
+        for place in entry.inputs:
+            inputs.append(found[place].payload)
+        for place in entry.scalars:
+            scalars.append(found[place].payload)
+        buffers = bound.program.run(inputs, scalars, bound.sizes, nodes)
         for position, buffer in zip(plan.outputs, buffers):
             nodes[position].settle(buffer)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tarry.ir.graph import Capture, Graph
 from tarry.ir.node import Node
@@ -21,7 +21,8 @@ class Recording:
         self.nodes = self.capture.inputs + self.capture.computed
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     """What to do with a graph whose nodes are held in one particular way."""
 
     outputs: tuple[int, ...]

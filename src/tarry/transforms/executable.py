@@ -32,7 +32,13 @@ from tarry.transforms.declared import Declaration
 from tarry.transforms.reach import search
 from tarry.transforms.signature import Call, containers
 from tarry.transforms.snapshot import Snapshot
-from tarry.transforms.trace import NumberResult, TensorResult, Trace, check_foreign_writes
+from tarry.transforms.trace import (
+    FixedResult,
+    NumberResult,
+    TensorResult,
+    Trace,
+    check_foreign_writes,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -145,8 +151,8 @@ class Executable:
                 shown.append(_Text(f"{dtype}[{', '.join(map(str, shape))}]"))
             elif type(result) is NumberResult:
                 shown.append(_Text(trace.guards.steps[result.place].kind.__name__))
-            else:
-                shown.append(result[0])
+            elif type(result) is FixedResult:
+                shown.append(result.value)
         returned = tree.unflatten(trace.structure, shown)
         return self._declaration.signature.replace(return_annotation=returned)
 

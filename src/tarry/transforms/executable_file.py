@@ -137,12 +137,12 @@ def _with_results(
             results.append(entry | ({"axis_names": list(result.names)} if result.names else {}))
         elif type(result) is NumberResult:
             results.append({"number": result.place})
-        elif archive.is_scalar(result[0]):
-            results.append(archive.encode_scalar(result[0]))
-        else:
+        elif type(result) is FixedResult and archive.is_scalar(result.value):
+            results.append(archive.encode_scalar(result.value))
+        elif type(result) is FixedResult:
             raise DTypeError(
-                f"cannot save a function that returns a {type(result[0]).__name__}: results can "
-                "be tensors, numbers, strings, bools and None"
+                f"cannot save a function that returns a {type(result.value).__name__}: results "
+                "can be tensors, numbers, strings, bools and None"
             )
     measures = [node for node in trace.graph.nodes if node.primitive is MEASURE]
     return Graph.of([*writes, *(node for _, node in made.values()), *measures]), results

@@ -72,7 +72,8 @@ class SizePattern:
         return {symbol: values[place] for symbol, place in self._first.items()}
 
 
-class Fresh(NamedTuple):
+@dataclass(slots=True)
+class Fresh:
     """A storage that the function makes and returns."""
 
     shape: Shape
@@ -80,7 +81,8 @@ class Fresh(NamedTuple):
     dtype: DType
 
 
-class TensorResult(NamedTuple):
+@dataclass(slots=True)
+class TensorResult:
     storage: int
     """Its position among the inputs and then the fresh storages."""
     view: View
@@ -251,21 +253,20 @@ class Trace:
         leaves: list[Any] = []
         for result in self.results:
             if type(result) is TensorResult:
-                position, view, is_of_argument, names = result
-                storage = storages[position]
+                storage, view = storages[result.storage], result.view
                 if view and symbols:
                     view = views.with_sizes(view, _evaluator(symbols))
-                if is_of_argument and call is not None:
+                if call is not None and result.is_of_argument:
                     self._detach(call, storage)
                     if storage in call.reshaped:
                         view = _after_reshape(storage, call.reshaped[storage], view)
                 tensor = record.tensor_from(source, storage, view)
-                tensor._names = names
+                tensor._names = result.names
                 leaves.append(tensor)
             elif type(result) is FixedResult:
                 leaves.append(shallow_copy(result.value) if result.is_copied else result.value)
-            else:
-                leaves.append(numbers[result[0]])
+            elif type(result) is NumberResult:
+                leaves.append(numbers[result.place])
         return leaves[0] if self.structure is None else tree.unflatten(self.structure, leaves)
 
     def _compute(
@@ -298,11 +299,10 @@ class Trace:
             self._store(call, storages, buffers[len(self.fresh) :], donated)
         if error is not None:
             raise error.with_traceback(None)
-        for (shape, stored_dtype, dtype), buffer in zip(self.fresh, buffers):
-            if symbols:
-                shape = _evaluated(shape, symbols)
-            node = Node(DATA, (), (), shape, stored_dtype, buffer)
-            storages.append(Storage(node, dtype, self.device, None))
+        for fresh, buffer in zip(self.fresh, buffers):
+            shape = _evaluated(fresh.shape, symbols) if symbols else fresh.shape
+            node = Node(DATA, (), (), shape, fresh.stored_dtype, buffer)
+            storages.append(Storage(node, fresh.dtype, self.device, None))
 
     def _donated(self, storages: list[Storage], symbols: Symbols) -> frozenset[int]:
         """The written inputs that nothing else can read, once they cannot be lost to an index."""

@@ -152,6 +152,8 @@ def trace(
         structure=outputs.structure,
         results=outputs.results,
     )
+    # The recording and its shadows are a cycle, which would hold the arguments until a collection.
+    recording.shadows, recording.captured, recording.doubts, recording.writes = {}, set(), [], []
     return Outcome(made, list(dict.fromkeys(map(str, advanced))), bool(stored))
 
 

@@ -55,3 +55,15 @@ assert os.wait()[1] == 0 and ty.sum(x).item() == 1999999000000
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_parallel_sum_before_and_after_fork_and_a_clean_exit():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=120)
+
+
+def test_python_exits_cleanly_while_a_daemon_thread_is_in_a_kernel():
+    program = (
+        "import threading, tarry as ty\n"
+        "x, ran = ty.ones(1 << 20), threading.Event()\n"
+        "def spin():\n"
+        "    while True: ty.eval(x + 1); ran.set()\n"
+        "threading.Thread(target=spin, daemon=True).start()\n"
+        "ran.wait()"
+    )
+    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
