@@ -5,7 +5,9 @@ kernel's address, its number of arguments, and for each argument two frame slots
 which add up to it. The first three arguments are the number of tasks, their total work, and the
 scratch bytes of one thread.
 
-Threads claim tasks by counting down one ticket. The caller claims them too and waits only for
+Each thread is dealt a lot of neighbouring tasks, and claims them by counting down its ticket. That
+keeps its streams through memory long, and its ticket in its own cache: a line can take 200 ns to
+reach another core. Then it claims from the other lots. The caller does so too and waits only for
 tasks that were claimed, so a worker that is asleep or descheduled delays nothing.
 """
 
@@ -13,7 +15,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from tarry.backends.cpu.llvm import Function, Module
+from tarry.backends.cpu.llvm import Function, Module, Pointer
 from tarry.backends.cpu.target import Target
 from tarry.codegen.builder import Value
 from tarry.core.dtypes import int64
@@ -26,19 +28,14 @@ SPINS = 1 << 14
 # Work that is worth the system call that wakes a worker.
 WAKING_WORK = 1 << 16
 _THREADS_SHIFT = 48
+_PREFETCHED_ARGUMENTS = 32
 
 
 class Shared(IntEnum):
     """The pool's int64 fields. Those that different threads write are 128 bytes apart."""
 
-    TICKET = 0
-    """The number of threads that may take part, above the number of unclaimed tasks."""
-    KERNEL = 1
-    ARGUMENTS = 2
-    TASKS = 3
-    SCRATCH = 4
-    SCRATCH_STRIDE = 5
     DONE = 16
+    """The tasks of this launch that workers have finished."""
     IS_BUSY = 32
     ACQUIRE = 48
     """The address of CPython's `PyThread_acquire_lock_timed`, which needs no GIL."""
@@ -46,7 +43,7 @@ class Shared(IntEnum):
     HELD_LOCK = 50
     """A lock that is never released: waiting for it is a portable sleep."""
     WORKERS = 64
-    """Where the workers' records begin, from number 1: the caller is number 0."""
+    """Where the threads' records begin. The caller is number 0, and has only a lot."""
 
 
 class Worker(IntEnum):
@@ -54,7 +51,20 @@ class Worker(IntEnum):
     NUMBER = 1
     LOCK = 2
     IS_ASLEEP = 3
-    SIZE = 16
+    LOT = 16
+    SIZE = 32
+
+
+class Lot(IntEnum):
+    """One thread's part of a launch, with all that is needed to run it, in one cache line."""
+
+    TICKET = 0
+    """The number of threads that may take part, above the number of unclaimed tasks."""
+    END = 1
+    KERNEL = 2
+    ARGUMENTS = 3
+    SCRATCH = 4
+    SCRATCH_STRIDE = 5
 
 
 class Frame(IntEnum):
@@ -68,9 +78,9 @@ class Frame(IntEnum):
 
 def generate(target: Target) -> Module:
     module = Module(target)
-    work = _work(module)
-    _worker(module, work)
-    _run(module, _share(module, work))
+    claim = _claim(module)
+    _worker(module, _work(module, claim))
+    _run(module, _share(module, claim))
     return module
 
 
@@ -81,31 +91,55 @@ def _run_tasks(kernel: Value, arguments: Value, first: Value, last: Value, scrat
         code.call(kernel, arguments, task, scratch)
 
 
-def _work(module: Module) -> Function:
-    """`work(pool, number)`: run tasks until none is left. Returns whether there were any."""
+def _lot(pool: Pointer, number: Value) -> Pointer:
+    return pool + (number * Worker.SIZE + (Shared.WORKERS + Worker.LOT))
+
+
+def _claim(module: Module) -> Function:
+    """`claim(lot, number)`: run a lot's tasks until none is left. Returns how many it ran."""
+    code = module.function("claim", [int64] * 2)
+    address, number = code.parameters
+    lot = code.pointer(address, int64)
+    done = [code.constant(0, int64)]
+    with code.repeat(done) as again:
+        ticket = (lot + Lot.TICKET).atomic_load()
+        left, threads = ticket & (1 << _THREADS_SHIFT) - 1, ticket >> _THREADS_SHIFT
+        is_open = (left > 0) & (number < threads)
+        with code.when(is_open, done):
+            # The arguments travel from the caller's cache while the ticket does.
+            likely = code.pointer((lot + Lot.ARGUMENTS).atomic_load(), int64)
+            for word in range(0, _PREFETCHED_ARGUMENTS, 8):
+                (likely + word).prefetch()
+            # Small shares last leave something for a thread that finishes early.
+            share = (left >> 1).max(1)
+            with code.when((lot + Lot.TICKET).replace_if(ticket, ticket - share), done):
+                # The launch cannot end before these tasks do, so its fields are now safe to read.
+                end, kernel, arguments, scratch, stride = (
+                    (lot + field).load() for field in range(Lot.END, Lot.SCRATCH_STRIDE + 1)
+                )
+                first = end - left
+                _run_tasks(kernel, arguments, first, first + share, scratch + number * stride)
+                done[0] += share
+        again.append(is_open)
+    code.finish(done[0])
+    return code
+
+
+def _work(module: Module, claim: Function) -> Function:
+    """`work(pool, number)`: run a worker's lot, then the rest. Returns how many were its own."""
     code = module.function("work", [int64] * 2)
     address, number = code.parameters
     pool = code.pointer(address, int64)
-    found = [code.constant(0, int64)]
-    with code.repeat(found) as again:
-        ticket = (pool + Shared.TICKET).atomic_load()
-        left, threads = ticket & (1 << _THREADS_SHIFT) - 1, ticket >> _THREADS_SHIFT
-        is_open = (left > 0) & (number < threads)
-        with code.when(is_open, found):
-            found[0] = code.constant(1, int64)
-            # Large shares first keep memory streams long; small ones last even out the finish.
-            share = (left / (2 * threads)).max(1)
-            with code.when((pool + Shared.TICKET).replace_if(ticket, ticket - share)):
-                # The launch cannot end before these tasks do, so its fields are now safe to read.
-                kernel, arguments, tasks, scratch, stride = (
-                    (pool + field).load()
-                    for field in range(Shared.KERNEL, Shared.SCRATCH_STRIDE + 1)
-                )
-                first = tasks - left
-                _run_tasks(kernel, arguments, first, first + share, scratch + number * stride)
-                (pool + Shared.DONE).atomic_add(share)
-        again.append(is_open)
-    code.finish(found[0])
+    own = _lot(pool, number)
+    found = code.call(claim, own.address, number)
+    with code.when(found > 0):
+        threads = (own + Lot.TICKET).atomic_load() >> _THREADS_SHIFT
+        (pool + Shared.DONE).atomic_add(found)
+        with code.loop(1, threads) as step:
+            taken = code.call(claim, _lot(pool, (number + step) % threads).address, number)
+            with code.when(taken > 0):
+                (pool + Shared.DONE).atomic_add(taken)
+    code.finish(found)
     return code
 
 
@@ -127,19 +161,27 @@ def _worker(module: Module, work: Function) -> None:
     code.finish()
 
 
-def _share(module: Module, work: Function) -> Function:
-    """`share(pool, threads, tasks, work)`: offer the launch in the pool and see it done."""
-    code = module.function("share", [int64] * 4)
-    address, threads, tasks, total_work = code.parameters
+def _share(module: Module, claim: Function) -> Function:
+    """`share(pool, threads, tasks, work, *launch)`: deal out a launch's tasks and see them done."""
+    code = module.function("share", [int64] * 8)
+    address, threads, tasks, total_work, *launch = code.parameters
     pool = code.pointer(address, int64)
     (pool + Shared.DONE).store(0)
-    (pool + Shared.TICKET).atomic_exchange(threads << _THREADS_SHIFT | tasks)
+    with code.loop(0, threads) as number:
+        # Rounded up, since the caller starts first.
+        first, end = ((tasks * each + threads - 1) / threads for each in (number, number + 1))
+        lot = _lot(pool, number)
+        for field, value in enumerate((end, *launch), Lot.END):
+            (lot + field).publish(value)
+        (lot + Lot.TICKET).publish(threads << _THREADS_SHIFT | end - first)
     with code.when(total_work > WAKING_WORK), code.loop(1, threads) as number:
         record = pool + (number * Worker.SIZE + Shared.WORKERS)
         is_asleep = record + Worker.IS_ASLEEP
         with code.when(is_asleep.atomic_load() > 0), code.when(is_asleep.atomic_exchange(0) > 0):
             code.call((pool + Shared.RELEASE).load(), (record + Worker.LOCK).load())
-    code.call(work, address, 0)
+    left = [tasks]
+    with code.loop(0, threads, 1, left) as number:
+        left[0] -= code.call(claim, _lot(pool, number).address, 0)
 
     waited = [code.constant(0, int64)]
     with code.repeat(waited) as again:
@@ -148,7 +190,7 @@ def _share(module: Module, work: Function) -> Function:
         # A worker that is this slow may be waiting for the very core that we spin on.
         with code.when(waited[0] > 4 * SPINS):
             code.call((pool + Shared.ACQUIRE).load(), (pool + Shared.HELD_LOCK).load(), 20, 0)
-        again.append((pool + Shared.DONE).atomic_load() < tasks)
+        again.append((pool + Shared.DONE).atomic_load() < left[0])
     code.finish(tasks)
     return code
 
@@ -180,9 +222,7 @@ def _run(module: Module, share: Function) -> None:
             code.when(threads > 1, alone),
             code.when((pool + Shared.IS_BUSY).replace_if(0, 1), alone),
         ):
-            for field, value in enumerate((kernel, own, tasks, scratch, stride), Shared.KERNEL):
-                (pool + field).store(value)
-            code.call(share, pool.address, threads, tasks, work)
+            code.call(share, pool.address, threads, tasks, work, kernel, own, scratch, stride)
             (pool + Shared.IS_BUSY).atomic_exchange(0)
             alone[0] = code.constant(0, int64)
         _run_tasks(kernel, own, code.constant(0, int64), alone[0], scratch)
