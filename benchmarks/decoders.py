@@ -65,12 +65,12 @@ class Decoder(ABC):
 
 
 class Tarry(Decoder):
-    def __init__(self, source: Path, context: int, quantize: str | None) -> None:
+    def __init__(self, source: Path, context: int, quantize: str | None, activations: bool) -> None:
         import tarry
         import tarry.models
 
         self.metrics = tarry.metrics
-        self.model = tarry.models.load(source, quantize=quantize)
+        self.model = tarry.models.load(source, quantize=quantize, quantize_activations=activations)
         self.model.eos_token_ids = ()
 
     def generate(self, prompt: list[int], count: int) -> Iterator[int]:
@@ -163,10 +163,12 @@ class Entry(NamedTuple):
 
 ORACLE = "transformers"
 OURS = {
-    "tarry": Entry(Tarry, 16, (None,)),
-    "tarry.int8": Entry(Tarry, 8, ("int8",)),
-    "tarry.float8": Entry(Tarry, 8, ("float8",)),
-    "tarry.int4": Entry(Tarry, 4, ("int4",)),
+    "tarry": Entry(Tarry, 16, (None, False)),
+    "tarry.int8": Entry(Tarry, 8, ("int8", False)),
+    "tarry.int8.a8": Entry(Tarry, 8, ("int8", True)),
+    "tarry.float8": Entry(Tarry, 8, ("float8", False)),
+    "tarry.int4": Entry(Tarry, 4, ("int4", False)),
+    "tarry.int4.a8": Entry(Tarry, 4, ("int4", True)),
 }
 LIBRARIES = {
     **OURS,

@@ -16,7 +16,9 @@ import llvmlite
 import numpy as np
 
 from tarry import core
+from tarry.core.dtypes import DType
 from tarry.core.sizes import Expression, Operation, Symbol
+from tarry.ir.primitives import Primitive
 
 # All that a back end may import, as import-linter checks.
 GENERATING_PACKAGES = ("backends", "codegen", "schedule", "passes", "ir", "core")
@@ -99,7 +101,8 @@ def _parts(value: object) -> Sequence[object] | None:
         return (value.name, value.left, value.right)
     if type(value) is Expression:
         return [part for atoms, coefficient in value.terms for part in (coefficient, *atoms)]
-    if isinstance(value, enum.Enum):
+    # The source defines each of these once.
+    if isinstance(value, (DType, Primitive, enum.Enum)):
         return (value.name,)
     if dataclasses.is_dataclass(value):
         return [getattr(value, name) for name in _fields(type(value))]
