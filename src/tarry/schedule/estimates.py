@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+from tarry.core.dtypes import float8_e4m3fn, float8_e5m2, int8
 from tarry.core.sizes import Shape
 from tarry.ir import primitives
 from tarry.ir.graph import Graph
@@ -78,6 +79,19 @@ def recipes(graph: Graph) -> dict[Node, Recipe]:
                 level,
             )
     return found
+
+
+def dequantises(node: Node, found: Mapping[Node, Recipe]) -> bool:
+    """Whether `node` makes floats of 8-bit numbers, or multiplies those by a broadcast scale."""
+
+    def widens(each: Node) -> bool:
+        is_cast = each.primitive is primitives.CONVERT and each.dtype.is_float
+        return is_cast and each.operands[0].dtype in (int8, float8_e4m3fn, float8_e5m2)
+
+    if node.primitive is not primitives.MULTIPLY:
+        return widens(node)
+    codes, scale = sorted(node.operands, key=widens, reverse=True)
+    return widens(codes) and found[scale].loads == 0 and not found[scale].reduces
 
 
 def volume(node: Node) -> int:

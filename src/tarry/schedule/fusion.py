@@ -143,6 +143,9 @@ class _Fusion:
             return one_each and admitted and not is_wasteful
         if len(uses) > MOST_RECOMPUTATIONS:
             return False
+        if estimates.dequantises(node, self.recipes) and all(g.is_folded(at) for g, at in uses):
+            # A contraction is faster on the codes, however often it reads them.
+            return True
         return not is_wasteful or all(
             _may_repeat(recipe, use, count, estimates.volume(node))
             for use, count in zip(uses, counts)
@@ -172,9 +175,18 @@ class _Fusion:
         def divisions(index: Shape) -> set[Operation]:
             return {each for part in index for each in indexing.operations_in(part)}
 
+        def counts_blocks(index: Shape) -> bool:
+            """Whether it repeats each element for a block, as a scale is. That is cheap to find."""
+            (source,) = reshape.operands
+            if source.primitive is not primitives.BROADCAST:
+                return False
+            within = indexing.before_movement(source, indexing.before_movement(reshape, index))
+            return all(each.name == "div" for each in divisions(within) - divisions(index))
+
         return not self.recipes[reshape].is_dense and any(
             group.evaluations(reshape, index) > estimates.volume(reshape)
             and not divisions(indexing.before_movement(reshape, index)) <= divisions(index)
+            and not counts_blocks(index)
             for group, index in uses
         )
 

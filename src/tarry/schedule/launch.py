@@ -65,7 +65,8 @@ class Launch(NamedTuple):
 
     @property
     def reads(self) -> list[Array]:
-        return [self.arrays[load.slot] for load in self.kernel.find(Load)]
+        kernels = [self.kernel, self.part.kernel] if self.part else [self.kernel]
+        return [self.arrays[load.slot] for kernel in kernels for load in kernel.find(Load)]
 
     @property
     def writes(self) -> list[Array]:

@@ -89,9 +89,9 @@ def _order_fold(kernel: Kernel, loops: Loops) -> Kernel:
         return kernel
     fold = next((fold for fold in kernel.find(Fold) if fold.loops == loops), None)
     body = in_order(fold.operands) if fold else []
-    if any(isinstance(term, (Stage, Panels)) for term in body):
+    if any(isinstance(term, Stage) for term in body) or (fold and fold.is_convolution):
         # Fusion counted on each inner stage staying outside the loops that it does not use, and
-        # panels were laid out for this order.
+        # a window is read in the order of its image.
         return kernel
     loads = [term for term in body if isinstance(term, Load)]
     ordered = sorted(loops, key=lambda loop: -distance(loads, loop))

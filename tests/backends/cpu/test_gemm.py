@@ -77,3 +77,25 @@ def test_deep_and_symmetric_products(shape, dtype):
 def test_a_deep_product_with_a_factor_broadcast_along_the_depth():
     inputs = whole_numbers((64, 1), (20_001, 6), dtype=np.float32)
     checked(lambda xp, a, b: xp.broadcast_to(a, (64, 20_001)) @ b, *inputs, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [*range(5, 12), 23, 25, 27, 28, 49])
+def test_every_way_of_ending_a_strip(rows):
+    checked(lambda xp, a, b: a @ b, *whole_numbers((rows, 19), (19, 40), dtype=np.float32), rtol=0)
+
+
+@pytest.mark.parametrize(("tokens", "packings"), [(96, 1), (101, 3)])
+def test_products_that_share_a_factor_pack_it_once(tokens, packings):
+    inputs = whole_numbers((tokens, 400), (400, 400), (390, 400), dtype=np.float32)
+    used = checked(lambda xp, x, u, v: (x @ u.T, x @ v.T), *inputs, rtol=0)
+    assert used.kernels_run == packings + 2
+
+
+def test_a_factor_laid_out_ahead_at_any_size():
+    tokens = ty.Dim("tokens")
+    (weight,) = whole_numbers((1200, 1100), dtype=np.float32)
+    held = ty.asarray(weight)
+    linear = ty.compile(lambda x: x @ held.T, args=[ty.InputInfo((tokens, 1100), ty.float32)])
+    for count in (0, 1, 16, 37):
+        (x,) = whole_numbers((count, 1100), dtype=np.float32)
+        np.testing.assert_array_equal(linear(x).numpy(), x @ weight.T)

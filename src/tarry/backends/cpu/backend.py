@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
 from tarry.backends.cpu import jit, kernels, microkernel
-from tarry.backends.cpu.calls import Call, Slots, StripPlan, generate_strip, plan_strip
+from tarry.backends.cpu.calls import Call, Slots, generate_strip, plan_strip
 from tarry.backends.cpu.describe import describe
-from tarry.backends.cpu.llvm import Module
+from tarry.backends.cpu.loader import LOADED_LIBRARIES, Loader, Unit
 from tarry.backends.cpu.plan import Plan, Sized, plan_kernel
 from tarry.backends.cpu.pool import Pool
 from tarry.backends.cpu.prepacked import PrepackedProgram
@@ -24,16 +24,14 @@ from tarry.schedule.launch import Launch
 from tarry.schedule.memory import MemoryPlan, lay_out_strip
 from tarry.schedule.scheduler import Schedule, schedule, schedule_packing
 
-# Kernels kept loaded with no program to hold them. Each takes a few pages.
-LOADED_KERNELS = 1024
-
 
 class CpuBackend:
     def __init__(self, store: CodeStore, target: Target | None = None) -> None:
         self._store, self._target = store, target or host_target()
-        self._kernel = lru_cache(LOADED_KERNELS)(self._load_kernel)
-        self._packer = lru_cache(LOADED_KERNELS)(lambda each: self._program(schedule_packing(each)))
-        self._routine = lru_cache(None)(self._load_routine)
+        self._loader = Loader(store, self._target)
+        self._packer = lru_cache(LOADED_LIBRARIES)(
+            lambda *each: self._program(schedule_packing(*each))
+        )
 
     @cached_property
     def _pool(self) -> Pool:
@@ -44,8 +42,8 @@ class CpuBackend:
         scalars = {n.payload: n.dtype for n in graph.nodes if n.primitive is primitives.SCALAR}
         program = self._program(scheduled, scalars)
         packers = [
-            (scheduled.memory.places[each.reads[0]].number, self._packer(each.kernel))
-            for each in scheduled.packings
+            (scheduled.memory.places[source].number, self._packer(packing, target.count))
+            for packing, target, source in scheduled.packings
         ]
         return PrepackedProgram(packers, program) if packers else program
 
@@ -72,6 +70,9 @@ class CpuBackend:
         self, scheduled: Schedule, scalars: Mapping[int, DType] | None = None
     ) -> CpuProgram:
         slots = Slots()
+        # All together first, so that the new ones are compiled side by side.
+        plans = {self._plan(launch).plan: None for launch in scheduled.launches}
+        self._loader.load(unit for plan in plans for unit in _units(plan))
         calls = [self._call(step, scheduled.memory, slots) for step in scheduled.steps]
         return CpuProgram(scheduled, calls, slots, scalars or {}, self._pool)
 
@@ -81,11 +82,12 @@ class CpuBackend:
             return members[0]
         strip = step[0].part.strip
         plan, call = plan_strip(strip, members, lay_out_strip(strip)[1])
-        return call._replace(libraries=(self._kernel(plan), *call.libraries))
+        (library,) = self._loader.load([Unit(generate_strip, plan, kernels.KERNEL)]).values()
+        return call._replace(libraries=(library, *call.libraries))
 
     def _launch(self, launch: Launch, memory: MemoryPlan, slots: Slots) -> Call:
         plan, arguments, tasks, work, scratch = self._plan(launch)
-        routines = [] if plan.product is None else [self._routine(plan.product.tile)]
+        kernel, *routines = self._loader.load(_units(plan)).values()
         places = [memory.places[launch.arrays[slot]] for slot in plan.slots]
         arguments = (
             *(slots(space, number) + offset for space, number, offset in places),
@@ -93,21 +95,15 @@ class CpuBackend:
             *arguments,
             *(routine.addresses[microkernel.MULTIPLY] for routine in routines),
         )
-        return Call((self._kernel(plan), *routines), tasks, work, scratch, arguments)
+        return Call((kernel, *routines), tasks, work, scratch, arguments)
 
     def _plan(self, launch: Launch) -> Sized:
         return plan_kernel(flattened((launch.part or launch).kernel), self._target)
 
-    def _load_kernel(self, plan: Plan | StripPlan) -> jit.Library:
-        if isinstance(plan, StripPlan):
-            return self._link(generate_strip(plan, self._target), kernels.KERNEL, counted=True)
-        return self._link(kernels.generate(plan, self._target), kernels.KERNEL, counted=True)
 
-    def _load_routine(self, tile: Tile) -> jit.Library:
-        return self._link(
-            microkernel.generate(tile, self._target), microkernel.MULTIPLY, counted=False
-        )
-
-    def _link(self, module: Module, name: str, *, counted: bool) -> jit.Library:
-        code = jit.cached_object_code(str(module), self._target, self._store, counted=counted)
-        return jit.Library(code, name)
+def _units(plan: Plan) -> list[Unit]:
+    """The kernel, and then any routine that it calls."""
+    units = [Unit(kernels.generate, plan, kernels.KERNEL)]
+    if plan.product is not None:
+        units.append(Unit(microkernel.generate, plan.product.tile, microkernel.MULTIPLY, False))
+    return units

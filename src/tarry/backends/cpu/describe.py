@@ -32,7 +32,7 @@ def describe(schedule: Schedule, target: Target) -> ProgramFacts:
     written = {array for launch in schedule.launches for array in launch.writes}
     places = schedule.memory.places
     # Weights that were laid out ahead are shown as the input that they came from.
-    originals = {packing.writes[0]: packing.reads[0] for packing in schedule.packings}
+    originals = {packing.target: packing.source for packing in schedule.packings}
     inputs = tuple(
         (places[originals.get(array, array)].number, array)
         for array, place in places.items()

@@ -44,7 +44,7 @@ def emit_product(
     """One task: a block of the result, for one point of the batch."""
     code, addressing, tile = emitter.code, emitter.addressing, product.tile
     row, column, depth = product.axes
-    _, left, right = product.parts(kernel)
+    fold, left, right = product.parts(kernel)
     for slot, offset in zip((_LINES, _RUNS, _LEFT, _RIGHT, _SUMS), tile.scratch_offsets):
         dtype = int64 if slot in (_LINES, _RUNS) else tile.dtype
         emitter.arrays[slot] = (scratch + addressing.index(offset)).of(dtype)
@@ -84,7 +84,9 @@ def emit_product(
                 first,
                 *_destination(emitter, kernel.stores[0], product, corner),
                 *_wanted(emitter, kernel, product, corner),
-                strip.stop.equals(rows.stop).choose(ahead, 0),
+                strip.stop.equals(rows.stop).choose(ahead, 0)
+                if fold.is_convolution
+                else code.integer(0),
             )
             code.call(multiply, *arguments)
             with code.when(depths.stop.equals(total_depth)):
@@ -243,7 +245,12 @@ def _copy(emitter: Emitter, outer: Range, inner: Range, stores: list[Store], lan
     values = [store.value for store in stores]
     size = sum(term.primitive.cost for term in in_order(values) if isinstance(term, Apply))
     is_square = _is_transposed(values, outer.loop, inner.loop) and size * lanes <= LARGEST_BODY
-    outer = outer._replace(layout=outer.layout._replace(lanes=1, copies=lanes if is_square else 1))
-    inner = inner._replace(layout=inner.layout._replace(lanes=lanes))
+    along, across = (lanes, 1), (1, lanes if is_square else 1)
+    narrow = [term for term in in_order(values) if term.dtype.bits <= 8]
+    if is_square and _is_transposed(narrow, outer.loop, inner.loop):
+        # Codes are decoded in the order in which they lie, and the results are turned instead.
+        along, across = across, along
+    outer = outer._replace(layout=outer.layout._replace(lanes=across[0], copies=across[1]))
+    inner = inner._replace(layout=inner.layout._replace(lanes=along[0], copies=along[1]))
     with emitter.scope():
         emitter.nest([outer, inner], stores)

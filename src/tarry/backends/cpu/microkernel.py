@@ -10,18 +10,21 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tarry.backends.cpu.addressing import CACHE_LINE
 from tarry.backends.cpu.llvm import Function, Module, Pointer
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.tiling import SHORT_TILE, Tile
 from tarry.codegen.builder import Value
-from tarry.core.dtypes import int64
+from tarry.core.dtypes import int64, uint8
 
 MULTIPLY = "multiply"
-_UNROLL = 4
+_UNROLL = 8
+# Of each row, between prefetches. One in the innermost loop would cost a tenth of its speed.
+_CHUNK_BYTES = 128
 
 
 class Arguments(NamedTuple):
-    """For adding the product of a strip of rows and a packed block to the sums, or starting them."""
+    """To add the product of a strip of rows and a packed block to the sums, or start them."""
 
     lines: Value
     """The table of the rows' addresses. The last is repeated, to fill a tile."""
@@ -79,12 +82,16 @@ def _multiply_tile(
     totals = [code.splat(code.constant(0, dtype), lanes)] * len(homes)
     with code.when(given.done > 0, totals):
         totals[:] = [home.load(lanes) for home in homes]
+        for home in homes[:: tile.vectors]:
+            (home + tile.rows * whole.stride).prefetch()
     with code.hoisting():
         for each in rows:
             result = code.pointer(given.results + (row + each) * given.result_stride, dtype)
             (result + column).prefetch()
-        panel = code.pointer(given.right, dtype) + column / whole.columns * given.panel_stride
-        streams = _streams(code, given, whole, row, column, panel)
+        number = column / whole.columns
+        panel = code.pointer(given.right, dtype) + number * given.panel_stride
+        wanted = _share(code, given, whole, row, number, panel)
+        chunk = (wanted.count > 0).choose(_CHUNK_BYTES // dtype.itemsize, given.depth)
     table, runs = code.pointer(given.lines, int64) + row, code.pointer(given.runs, int64)
 
     def step(lines: list[Pointer], k: Value) -> None:
@@ -100,12 +107,16 @@ def _multiply_tile(
         offset, stop = (runs + run).load(), (runs + (run + 1)).load()
         lines = [code.pointer((table + each).load(), dtype) + offset for each in rows]
         if tile.vectors > 1:
-            middle = stop - ((stop - start) & _UNROLL - 1)
-            with code.loop(start, middle, _UNROLL, totals) as first:
-                for stream, pace in streams:
-                    (stream + first * pace).prefetch()
-                for each in range(_UNROLL):
-                    step(lines, first + each)
+            unroll = _UNROLL if tile.rows == whole.rows else _UNROLL // 2
+            middle = stop - ((stop - start) & unroll - 1)
+            with code.loop(start, middle, chunk, totals) as first:
+                with code.loop(0, wanted.count) as each:
+                    line = wanted.first + (each * wanted.stride + first * dtype.itemsize)
+                    for ahead in range(0, _CHUNK_BYTES, CACHE_LINE):
+                        (line + ahead).prefetch()
+                with code.loop(first, (first + chunk).min(middle), unroll, totals) as k:
+                    for later in range(unroll):
+                        step(lines, k + later)
             start = middle
         with code.loop(start, stop, 1, totals) as k:
             step(lines, k)
@@ -115,24 +126,28 @@ def _multiply_tile(
         home.store(total)
 
 
-def _streams(
-    code: Function, given: Arguments, tile: Tile, row: Value, column: Value, panel: Pointer
-) -> list[tuple[Pointer, Value]]:
-    """Two stretches for a tile to prefetch as it goes: each start, and elements for each term.
+class _Wanted(NamedTuple):
+    """Rows for one tile to prefetch as it goes. Each is as long as the block is deep."""
 
-    The first panels share out the wanted rows. With few panels each stream takes several, which
-    works because such a block is as deep as it can be, and so its rows are usually adjacent.
-    """
+    first: Pointer
+    stride: Value
+    count: Value
+
+
+def _share(
+    code: Function, given: Arguments, tile: Tile, row: Value, number: Value, panel: Pointer
+) -> _Wanted:
+    """What the tile on panel `number` prefetches. Each line is asked for once, and they are spread."""
     panels = ((given.columns + (tile.columns - 1)) / tile.columns).max(1)
-    share = (panels + (tile.rows // 2 - 1)) / panels
-    first = column / tile.columns * 2 * share
-    pace = (first < tile.rows).choose(share, 0)
-    wanted = given.wanted + (row + first.min(tile.rows - 2)) * given.wanted_stride
-    # The tiles of a strip take turns with the lines of the next panel.
-    upcoming = panel + (given.ahead + row / tile.rows % _UNROLL * tile.columns)
-    is_idle = given.ahead.equals(0)
-    second = is_idle.choose(wanted + share * given.wanted_stride, upcoming.address)
-    return [
-        (code.pointer(wanted, tile.dtype), pace),
-        (code.pointer(second, tile.dtype), is_idle.choose(pace, tile.columns)),
-    ]
+    share = (panels + (tile.rows - 1)) / panels
+    left = given.wanted + (row + number * share) * given.wanted_stride
+    count = (tile.rows - number * share).min(share)
+    # The tiles of a strip each take a part of the next panel, as if it too were rows.
+    part = -(-tile.columns * tile.rows // tile.strip_rows)
+    right = panel + (given.ahead + row / tile.rows * part * given.depth)
+    is_left = given.ahead.equals(0)
+    return _Wanted(
+        code.pointer(is_left.choose(left, right.address), uint8),
+        is_left.choose(given.wanted_stride, given.depth * tile.dtype.itemsize),
+        is_left.choose(count, part),
+    )

@@ -13,16 +13,15 @@ from tarry.backends.cpu.vectorise import Layout, layout_of
 from tarry.core import sizes
 from tarry.core.dtypes import DType, uint8
 from tarry.core.sizes import Operation, Size, Symbol, Variable
+from tarry.schedule import products
 from tarry.schedule.indexing import (
     longest,
     symbols_that_vary,
     trips,
     typical,
     variable,
-    variables_of,
 )
-from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Panels, Store, Term, in_order
-from tarry.schedule.loops import magnitude
+from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Panels, Store, Term
 from tarry.schedule.memory import aligned
 
 THREADS = Symbol("threads", 1, hint=2)
@@ -33,9 +32,9 @@ RIGHT_BLOCK_BYTES = 1 << 18
 BLOCK_SIDE = 512
 # The most rows in a task: enough that packing the block is a small part of it.
 BLOCK_ROWS = 1024
-# How many times as much an element of the right factor costs to pack as any other costs to turn.
-PACKING_COST = 1
 FEWEST_BATCHES = 4
+# Tasks for each thread, where more of them cost nothing.
+TASKS_EACH = 8
 # The rows of the tile that finishes a strip: the fewest that keep the multipliers busy.
 SHORT_TILE = 4
 # Products below which a second thread costs more than it saves.
@@ -97,7 +96,7 @@ class Product(NamedTuple):
     """The loops along the rows, along the columns, and through the depth."""
     tile: Tile
     run: Size | None = None
-    """How many neighbours in depth are neighbours in memory, if the left factor is read in place."""
+    """How many terms lie side by side in memory, if the left factor is read in place."""
     has_gaps: bool = False
     """Whether that is less than the whole depth."""
     supplier: int | None = None
@@ -155,38 +154,15 @@ def flattened(kernel: Kernel) -> Kernel:
 
 
 def find_product(kernel: Kernel, target: Target) -> Product | None:
-    """Tell rows from columns by which factor depends on them. Any other loop is a batch."""
-    folds = kernel.find(Fold)
-    if len(folds) != 1 or not folds[0].is_matrix_product or len(folds[0].loops) != 1:
+    if (sides := products.sides_of(kernel)) is None:
         return None
-    first, second = (factor.variables for factor in folds[0].operands[0].operands)
-    # A loop that counts blocks of the depth stays a batch, even if only one factor depends on it.
-    free = [loop for loop in kernel.loops if loop not in variables_of(folds[0].loops[0].extent)]
-    sides = [[loop for loop in free if loop in only] for only in (first - second, second - first)]
-    if not all(sides):
-        return None
-
-    def merit(loop: Variable) -> tuple[bool, int]:
-        # Columns lie in vectors, so they should be the axis along which the result is stored.
-        is_contiguous = sizes.coefficient_of(kernel.stores[0].index, loop) == 1
-        return is_contiguous and typical(loop.extent) >= 8, typical(loop.extent)
-
-    row, column = sorted((max(side, key=merit) for side in sides), key=merit)
-    (depth,), tile = folds[0].loops, Tile.for_target(folds[0].dtype, target)
+    fold, row, column, left, right = sides
+    (depth,), tile = fold.loops, Tile.for_target(fold.dtype, target)
     panel_stride = None
-    if isinstance(weight := folds[0].operands[0].operands[1], Panels) and weight.width > 1:
-        row, column = (max(side, key=merit) for side in sides)
-        first_panel, second = (
-            sizes.substitute(weight.index, {column: at}) for at in (0, weight.width)
-        )
-        panel_stride = second - first_panel
-        assert weight.width == tile.columns and weight.stride(depth) == weight.width
-    _, left, right = Product((row, column, depth), tile).parts(kernel)
-    # With few rows, packing a large right factor costs more than turning the result around.
-    rows, columns, terms = (typical(loop.extent) for loop in (row, column, depth))
-    is_flat = rows * (terms + columns) <= PACKING_COST * columns * terms
-    if is_flat and panel_stride is None and _supplier(right, column, depth) is not None:
-        row, column, left, right = column, row, right, left
+    if isinstance(right, Panels) and right.width > 1:
+        assert right.width == tile.columns and right.stride(depth) == right.width
+        first, second = (sizes.substitute(right.index, {column: at}) for at in (0, right.width))
+        panel_stride = second - first
 
     run = _run(left, depth)
     has_gaps = run is not None and isinstance(left, Load) and left.stride(depth) != 1
@@ -201,27 +177,11 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
         fitting = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // typical(column.extent)
         deepest = min(deepest, fitting - fitting % tile.lanes)
     block_depth, _ = _even_block(longest(depth), deepest, tile.lanes)
-    source = None if has_gaps else _supplier(left, row, depth)
+    source = None if has_gaps else products.supplier(left, row, depth)
     supplier = None if source is None else kernel.find(Load).index(source)
     return Product(
         (row, column, depth), tile, run, has_gaps, supplier, panel_stride, block_depth, is_symmetric
     )
-
-
-def _supplier(factor: Term, row: Variable, depth: Variable) -> Load | None:
-    """The load that supplies a factor, if its rows lie along the depth, plain or bit-packed."""
-    loads = [
-        term
-        for term in in_order([factor])
-        if isinstance(term, Load) and not term.lookups and {row, depth} <= term.variables
-    ]
-
-    def reach(load: Load, loop: Variable) -> int:
-        near, far = (sizes.substitute(load.index, {row: 0, depth: 0, loop: at}) for at in (0, 256))
-        return magnitude(far - near)
-
-    along = [load for load in loads if reach(load, depth) <= 256]
-    return max(along, key=lambda load: reach(load, depth)) if 0 < len(along) == len(loads) else None
 
 
 def _run(factor: Term, depth: Variable) -> Size | None:
@@ -278,12 +238,16 @@ def arrange(
     """
     (row, column, depth), tile = product.axes, product.tile
     batch = [loop for loop in kernel.loops if loop not in product.axes]
-    products = sizes.product(map(longest, (*kernel.loops, depth)))
+    volume = sizes.product(map(longest, (*kernel.loops, depth)))
 
-    threads = sizes.minimum(THREADS, _at_least_one(products // SERIAL_PRODUCTS))
+    # Where tasks do not each pack the right factor, small ones even out the threads.
+    tasks = THREADS * (1 if product.panel_stride is None else TASKS_EACH)
+    tasks = sizes.minimum(tasks, _at_least_one(volume // SERIAL_PRODUCTS))
     batches = _at_least_one(sizes.product(loop.extent for loop in batch))
+    # A convolution prefetches its next block of weights, which needs room of its own.
+    block_bytes = RIGHT_BLOCK_BYTES // (2 if product.parts(kernel)[0].is_convolution else 1)
     fitting = _at_least_one(
-        RIGHT_BLOCK_BYTES // tile.dtype.itemsize // product.block_depth // tile.columns
+        block_bytes // tile.dtype.itemsize // product.block_depth // tile.columns
     )
     widest = sizes.minimum(fitting * tile.columns, tile.block_columns)
     blocks: dict[Variable, Size] = dict.fromkeys(batch, 1) | {
@@ -296,9 +260,12 @@ def arrange(
             column: (widest, tile.columns),
         }
         shorter, longer = sorted(limits, key=lambda loop: typical(loop.extent))
+        if product.panel_stride is not None and product.run is None:
+            # Each block of columns packs the left factor again.
+            shorter, longer = column, row
         blocks[shorter], count = _even_block(shorter.extent, *limits[shorter])
         # Cut the longer side finer until every thread has a task.
-        wanted = _at_least_one(sizes.ceil_divide(threads, batches * count))
+        wanted = _at_least_one(sizes.ceil_divide(tasks, batches * count))
         blocks[longer], _ = _even_block(longer.extent, *limits[longer], wanted)
 
     layouts = dict.fromkeys(batch, Layout())
@@ -309,4 +276,4 @@ def arrange(
     is_one_pass = not product.is_symmetric and sizes.at_most(depth.extent, product.block_depth)
     summed_rows = tile.tallest_strip + (0 if is_one_pass else BLOCK_ROWS)
     scratch = tile.scratch_offsets[-1] + aligned(summed_rows * tile.stride * tile.dtype.itemsize)
-    return layouts, blocks, products // tile.lanes, scratch
+    return layouts, blocks, volume // tile.lanes, scratch
