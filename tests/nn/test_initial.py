@@ -28,9 +28,18 @@ def test_weights_that_are_overwritten_are_never_computed():
     model.load_state_dict(state)
     ty.sync()
     spent = ty.metrics() - before
-    assert (spent.kernels_run, spent.bytes_allocated) == (0, 0)
+    # Each draw only moves the 16 bytes of a generator's state on.
+    assert spent.kernels_run == 0 and spent.bytes_allocated <= 16 * (len(state) + 1)
 
 
 def test_every_run_draws_the_same_weights():
     command = [sys.executable, "-c", "from tarry import nn; print(nn.Linear(2, 2).weight.tolist())"]
     assert subprocess.check_output(command) == subprocess.check_output(command)
+
+
+def test_a_seed_decides_the_weights():
+    def weights(seed):
+        ty.random.seed(seed)
+        return nn.Conv1d(2, 2, 2).weight.tolist(), nn.Embedding(2, 2).weight.tolist()
+
+    assert weights(1) == weights(1) != weights(2)

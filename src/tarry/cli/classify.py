@@ -54,9 +54,9 @@ def run(options: argparse.Namespace) -> None:
 
     entries: list[dict[str, Any]] = []
     for name in options.images:
-        source = (sys.stdin.buffer, "standard input") if name == "-" else (name, name)
+        file, label = (sys.stdin.buffer, "standard input") if name == "-" else (name, name)
         try:
-            pixels = preprocessor.pixels(read_image(*source, model.num_channels))
+            pixels = preprocessor.pixels(read_image(file, label, model.num_channels))
         except ty.FileError as error:
             if len(options.images) == 1:
                 raise

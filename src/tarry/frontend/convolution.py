@@ -150,12 +150,12 @@ def conv(
 class _Phases(NamedTuple):
     """Neighbouring places in each stride of a transposed convolution that use equally many taps.
 
-    Place `phase + p` of stride `j` is the sum over `t` of
+    Place `phase + p` of stride `j`, for `p < width`, is the sum over `t` of
     `x[j - delay - t * dilation] * weight[first_tap + p + t * tap_step]`.
     """
 
     phase: int
-    count: int
+    width: int
     first_tap: int
     taps: int
     tap_step: int
@@ -177,7 +177,7 @@ def _phases(sweep: Sweep) -> list[_Phases]:
         delay, phase = divmod(first_tap * sweep.dilation, sweep.stride)
         taps = len(range(first_tap, sweep.taps, tap_step))
         if runs and sweep.dilation == 1 and runs[-1].taps == taps:
-            runs[-1] = runs[-1]._replace(count=runs[-1].count + 1)
+            runs[-1] = runs[-1]._replace(width=runs[-1].width + 1)
         else:
             runs.append(_Phases(phase, 1, first_tap, taps, tap_step, delay, dilation))
     return runs
@@ -191,9 +191,9 @@ def _phase_sums(images: Node, filters: Node, runs: Sequence[_Phases]) -> Node:
     rank, (groups, channels, features) = len(runs), filters.shape[:3]
     for axis, run in enumerate(runs, 3):
         last_tap = run.first_tap + (run.taps - 1) * run.tap_step
-        filters = build.slide(filters, axis, run.count)
+        filters = build.slide(filters, axis, run.width)
         filters = lines.part(filters, axis, last_tap, run.taps, -run.tap_step)
-    counts = [run.count for run in runs]
+    counts = [run.width for run in runs]
     order = (*range(3, 3 + rank), 0, 1, *range(3 + rank, 3 + 2 * rank), 2)
     shape = (*(run.taps for run in runs), groups, channels, math.prod(counts) * features)
     filters = build.reshape(build.transpose(filters, order), shape)

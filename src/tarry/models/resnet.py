@@ -103,15 +103,18 @@ class Block(nn.Module):
     """Two 3 x 3 convolutions, or a narrow one between two 1 x 1, added to the input."""
 
     def __init__(self, config: Config, inputs: int, outputs: int, stride: int) -> None:
-        self.activation = act = activation(config, "hidden_act", "relu")
+        # As in transformers, hidden_act follows the sum. Inside a block it is always ReLU.
+        self.activation = activation(config, "hidden_act", "relu")
         keeps_shape = inputs == outputs and stride == 1
         self.shortcut = nn.Identity() if keeps_shape else ConvLayer(inputs, outputs, 1, stride)
         if config.choice("layer_type", ("basic", "bottleneck"), "bottleneck") == "basic":
-            layers = [ConvLayer(inputs, outputs, 3, stride, act), ConvLayer(outputs, outputs, 3, 1)]
+            layers = [
+                ConvLayer(inputs, outputs, 3, stride, ty.relu),
+                ConvLayer(outputs, outputs, 3, 1),
+            ]
         else:
             narrow = outputs // REDUCTION
             is_early = config.flag("downsample_in_bottleneck", False)
-            # transformers keeps ReLU inside a bottleneck, whatever hidden_act says.
             layers = [
                 ConvLayer(inputs, narrow, 1, stride if is_early else 1, ty.relu),
                 ConvLayer(narrow, narrow, 3, 1 if is_early else stride, ty.relu),
