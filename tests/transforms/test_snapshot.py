@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import tarry as ty
+from tarry import nn
+from tarry.transforms import snapshot
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
@@ -310,3 +312,35 @@ def test_swapping_two_captured_tensors_is_repeated():
     for value in (1.0, 10.0, 100.0, 1000.0):
         function(value)
     assert (front.item(), back.item()) == (101, 1010)
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        self.weight, self.is_on, self.shift = ty.ones(1), True, 0.5
+
+    def forward(self, x):
+        return (x * self.weight if self.is_on else x) + self.shift + getattr(self, "extra", 0)
+
+
+@pytest.mark.parametrize("place", [0, -1])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer, "weight", ty.full(1, 3.0)),
+        lambda layer: vars(layer).update(shift=2.0),
+        lambda layer: setattr(layer, "extra", 7),
+        lambda layer: setattr(layer.weight, "axis_names", ("gain",)),
+        lambda layer: (layer.weight.__imul__(2), setattr(layer, "is_on", False)),
+    ],
+)
+def test_a_large_model_that_is_checked_natively_is_seen_to_change(place, change):
+    layers = [Gain() for _ in range(snapshot.NATIVE_MODULES)]
+    model, x = nn.Sequential(*layers), ty.ones(1)
+    compiled = ty.compile(lambda model, x: model(x))
+    for _ in range(snapshot.READS_BEFORE_NATIVE + 3):
+        compiled(model, x)
+    (entry,) = compiled._entries.values()
+    assert entry.traces[0].snapshot._modules_hold()
+    change(layers[place])
+    found, expected = compiled(model, x), model(x)
+    assert (found.tolist(), found.axis_names) == (expected.tolist(), expected.axis_names)

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tarry.core.dtypes import DType, int4
+from tarry.core.dtypes import DType, float32, float64, int4, int32, int64
 from tarry.core.pool import Block, Pool, pool
+
+_new = object.__new__
+_C_TYPES: dict[DType, Any] = {
+    int32: ctypes.c_int32,
+    int64: ctypes.c_int64,
+    float32: ctypes.c_float,
+    float64: ctypes.c_double,
+}
 
 
 class Buffer:
@@ -63,9 +72,20 @@ class Buffer:
 
     def surrender(self, error: Exception) -> Buffer:
         """Move the memory to a new buffer. Reading this one raises `error` from now on."""
+        # Written out, since a training step does this to every one of its tensors.
+        heir = _new(Buffer)
+        heir.address, heir.nbytes = self.address, self.nbytes
+        heir.error = heir.derived = None
+        heir._owner, self._owner = self._owner, None
+        heir.is_owned, self.is_owned = self.is_owned, False
         self.error, self.derived = error, None
-        owner, self._owner, self.is_owned = self._owner, None, False
-        return Buffer(self.address, self.nbytes, owner)
+        return heir
+
+    def number(self, dtype: DType) -> Any:
+        """The first element as a Python number. The commonest dtypes are read without NumPy."""
+        if dtype in _C_TYPES:
+            return _C_TYPES[dtype].from_address(self.address).value
+        return self.array((self.nbytes * 8 // dtype.bits,), dtype)[0].item()
 
     def array(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         """A NumPy view of the memory. It holds this buffer, and so keeps it from being reused.

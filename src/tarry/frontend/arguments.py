@@ -32,6 +32,9 @@ MAX_RANK = 64
 # Sizes in bytes then fit the signed 64-bit integers that kernels index with.
 MAX_ELEMENTS = 1 << 59
 
+# NumPy works out a dtype's name in Python, and slowly.
+_KNOWN = {each.numpy: each for each in dtypes.NATIVE if not each.is_narrow_float}
+
 
 class AxisError(ShapeError, IndexError):
     """An axis is out of range. NumPy's error for this is both of these builtins too."""
@@ -137,6 +140,8 @@ def dtype(value: Any) -> DType:
     """One of ours, given as itself, as NumPy's, by name, or as `bool`, `int` or `float`."""
     if isinstance(value, DType):
         return value
+    if isinstance(value, np.dtype) and value in _KNOWN:
+        return _KNOWN[value]
     if value is float:
         return current().default_float
     if value is complex:

@@ -79,7 +79,10 @@ def promoted(operands: Sequence[Any]) -> DType:
 def from_array(array: NDArray[Any], dtype: DType | None) -> Node:
     """A copy of `array`."""
     own = arguments.dtype(array.dtype)
-    dtype = dtype or own
+    if dtype is None or dtype is own:
+        buffer = Buffer.copy_of(array, own)
+        imported(buffer.nbytes)
+        return build.data(buffer, array.shape, own)
     refuse_lost_part(own, dtype)
     # NumPy's casts from floats to integers do not saturate. Those of ml_dtypes, which defines the
     # dtypes that NumPy lacks, may round twice or be missing.

@@ -92,7 +92,12 @@ def to_number(x: Tensor, conversion: str) -> Any:
             f"{conversion} needs just one element, and the shape is {static(x._shape)}: {advice}",
             origins=record.origins(("the tensor", x)),
         )
-    return to_numpy(x, f"take {conversion} of a tensor").item()
+    action = f"take {conversion} of a tensor"
+    if x._view or x.storage_dtype is not x.dtype:
+        return to_numpy(x, action).item()
+    cell = settled(x, action)
+    storage.raise_error_of(cell)
+    return cell.node.payload.number(cell.dtype)
 
 
 def to_text(x: Tensor) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from tarry.backends.protocol import Backend
 from tarry.core.device import Device
@@ -26,6 +26,17 @@ def _reference() -> Backend:
     from tarry.backends.reference.backend import ReferenceBackend
 
     return ReferenceBackend()
+
+
+def identity_checker(
+    dicts: Sequence[tuple[dict[Any, Any], Sequence[Any]]],
+    name: str,
+    holders: Sequence[tuple[Any, Any]],
+) -> Callable[[], bool]:
+    """`identities.checker`. It concerns the host's objects, whichever device is in use."""
+    from tarry.backends.cpu.identities import checker
+
+    return checker(dicts, name, holders)
 
 
 class Kind(NamedTuple):

@@ -72,13 +72,15 @@ def sole_holders(holders: Sequence[Holder]) -> list[bool]:
     nodes: list[Node] = list(map(_node_of, holders))
     node_counts = _counts(nodes)
     buffers: list[Buffer] = list(map(_payload_of, nodes))
-    alone = _LISTED + 1
+    buffer_counts, alone = _counts(buffers), _LISTED + 1
+    if node_counts == buffer_counts == [alone] * len(nodes) and set(map(type, buffers)) == {Buffer}:
+        return [buffer.is_owned and buffer.error is None for buffer in buffers]
     return [
         node_count == buffer_count == alone
         and node.primitive is DATA
         and buffer.is_owned
         and buffer.error is None
         for node, buffer, node_count, buffer_count in zip(
-            nodes, buffers, node_counts, _counts(buffers)
+            nodes, buffers, node_counts, buffer_counts
         )
     ]

@@ -127,7 +127,7 @@ class Prepared:
     ) -> dict[Node, Exception]:
         nodes = self.job.graph.nodes
         failures: dict[Node, Exception] = {}
-        ends = [int(buffer.array((), int64)) for buffer in ranges]
+        ends = [buffer.number(int64) for buffer in ranges]
         for position, least, greatest in zip(self._checks, ends[::2], ends[1::2]):
             check = nodes[position]
             extent = evaluate(check.attributes[0], sizes)

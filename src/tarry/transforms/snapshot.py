@@ -17,8 +17,13 @@ from numpy.typing import NDArray
 from tarry.frontend.storage import Storage
 from tarry.frontend.symbolic import Symbolic
 from tarry.frontend.tensor import Tensor
+from tarry.runtime.backends import identity_checker
 from tarry.transforms.reach import ATOMS, MISSING, Reach, Slot, read_item
 from tarry.transforms.signature import is_symbolic_int
+
+# So many modules, read so often, repay the milliseconds that a native test takes to make.
+NATIVE_MODULES = 16
+READS_BEFORE_NATIVE = 8
 
 _chain = itertools.chain.from_iterable
 _axis_names = operator.attrgetter("_names")
@@ -87,6 +92,9 @@ class Snapshot:
         self._tensors, self._is_movable = reach.tensors, not reach.has_hidden_state
         self._axis_names = list(map(_axis_names, self._tensors))
         self._attribute_names = list(map(tuple, reach.attributes))
+        self._modules = reach.attributes
+        self._modules_hold: Callable[[], bool] | None = None
+        self._reads_left = READS_BEFORE_NATIVE if len(self._modules) >= NATIVE_MODULES else -1
         self._variables: list[int] = []
         self._unchecked: list[int] = []
         if variables or reach.skipped:
@@ -115,23 +123,53 @@ class Snapshot:
             for key in mapping:
                 yield Slot(type(mapping).get, mapping, key, key, next(values))
 
+    def _check_modules_natively(self) -> None:
+        """Leave the modules' attributes, which come last among the values, to a native test."""
+        count = len(self._modules)
+        lengths = self._lengths[len(self._collections) + len(self._keyed) :][:count]
+        values = iter(self._values[len(self._values) - sum(lengths) :])
+        expected = [list(itertools.islice(values, length)) for length in lengths]
+        modules = set(map(id, self._modules))
+        others = [pair for pair in zip(self._sized, self._lengths) if id(pair[0]) not in modules]
+        self._other_wholes = self._wholes[:-count]
+        self._other_sized, self._other_lengths = ([pair[k] for pair in others] for k in (0, 1))
+        self._modules_hold = identity_checker(
+            list(zip(self._modules, expected)), "_names", list(zip(self._tensors, self._axis_names))
+        )
+
+    def _is_untouched(self) -> bool:
+        """Whether every place, but for arrays, has the very object that it had."""
+        if self._modules_hold is not None:
+            if not self._modules_hold():
+                return False
+            wholes, sized, lengths = self._other_wholes, self._other_sized, self._other_lengths
+        else:
+            if self._tensors and list(map(_axis_names, self._tensors)) != self._axis_names:
+                return False
+            if self._reads_left > 0:
+                self._reads_left -= 1
+            elif self._reads_left == 0:
+                self._check_modules_natively()
+            wholes, sized, lengths = self._wholes, self._sized, self._lengths
+        if sized and list(map(len, sized)) != lengths:
+            return False
+        values = iter(self._values)
+        for read, holder, key in self._reads:
+            if read(holder, key, MISSING) is not next(values):
+                return False
+        return not wholes or all(map(operator.is_, _chain(wholes), values))
+
     def read(self) -> Sequence[Any] | None:
         """The numbers of the variables, if everything else is as it was."""
-        if self._sized and list(map(len, self._sized)) != self._lengths:
-            return None
         if self._arrays and list(map(_contents, self._arrays)) != self._contents:
             return None
-        if self._tensors and list(map(_axis_names, self._tensors)) != self._axis_names:
+        if not self._unchecked and self._is_untouched():
+            return ()
+        if list(map(len, self._sized)) != self._lengths:
+            return None
+        if list(map(_axis_names, self._tensors)) != self._axis_names:
             return None
         values = self._values
-        if not self._unchecked:
-            rest = iter(values)
-            for read, holder, key in self._reads:
-                if read(holder, key, MISSING) is not next(rest):
-                    break
-            else:
-                if not self._wholes or all(map(operator.is_, _chain(self._wholes), rest)):
-                    return ()
         current = list(self._current())
         numbers = [current[k] for k in self._variables]
         for k, number in zip(self._variables, numbers):
@@ -186,6 +224,7 @@ class Snapshot:
         if not all(map(pairing.admits, self._objects(), fresh._objects())):
             return None
         moved = copy.copy(fresh)
+        moved._modules_hold = None  # It would be for the values that are replaced here.
         moved._values, moved._variables, moved._unchecked = values, self._variables, self._unchecked
         return moved, pairing.storages
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field
@@ -437,9 +438,13 @@ def copied(buffer: Buffer) -> Buffer:
 def _check_indices(indices: Node, check: Node, symbols: Symbols) -> None:
     if indices.payload.error is not None or not indices.payload.nbytes:
         return
-    values = indices.payload.array(static(indices.shape), indices.dtype)
+    if math.prod(static(indices.shape)) == 1:
+        ends = [indices.payload.number(indices.dtype)]
+    else:
+        values = indices.payload.array(static(indices.shape), indices.dtype)
+        ends = [int(values.max()), int(values.min())]
     extent = sizes.evaluate(check.attributes[0], symbols)
-    for index in (values.item(),) if values.size == 1 else (int(values.max()), int(values.min())):
+    for index in ends:
         if not -extent <= index < extent:
             raise index_error(check, index, extent, check.source)
 

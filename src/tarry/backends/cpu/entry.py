@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tarry.backends.cpu import driver
-from tarry.backends.cpu.llvm import Module
+from tarry.backends.cpu.llvm import Function, Module
 from tarry.codegen.builder import Value
 from tarry.core.dtypes import int64
 
@@ -52,14 +53,16 @@ def imports() -> dict[str, int]:
     return {name: address_of(name) for name in _IMPORTED}
 
 
+def call_python(code: Function, name: str, *arguments: Value) -> Value:
+    """Generate a call to one of CPython's functions, whose address the linker must be given."""
+    code.module.declare(f"void @{name}()")
+    return code.call(code.value(f"ptrtoint ptr @{name} to i64", int64), *arguments)
+
+
 def add_to(module: Module) -> Module:
     """Add `enter(self, arguments, count)` to the driver. It calls `run` without the GIL."""
     code = module.function(ENTER, [int64] * 3)
-
-    def call(name: str, *arguments: Value) -> Value:
-        module.declare(f"void @{name}()")
-        return code.call(code.value(f"ptrtoint ptr @{name} to i64", int64), *arguments)
-
+    call = partial(call_python, code)
     objects = code.pointer(code.parameters[1], int64)
     readers = (_NUMBER, _BYTES, _BYTES, _NUMBER, _NUMBER)
     arguments = [call(reader, (objects + place).load()) for place, reader in enumerate(readers)]
@@ -70,10 +73,10 @@ def add_to(module: Module) -> Module:
     return module
 
 
-def as_builtin(address: int) -> Callable[[int, bytes, bytes, int, int], int]:
-    """The entry at `address`. It trusts its caller for the number and types of its arguments."""
+def as_builtin(address: int) -> Callable[..., Any]:
+    """The `METH_FASTCALL` code at `address`, which trusts its caller for its arguments."""
     definition = _MethodDefinition(b"run", address, _METH_FASTCALL, None)
     keep_for_ever(definition)
     create = python_function("PyCFunction_NewEx", *[ctypes.c_void_p] * 3, result=ctypes.py_object)
-    builtin: Callable[..., int] = create(ctypes.addressof(definition), None, None)
+    builtin: Callable[..., Any] = create(ctypes.addressof(definition), None, None)
     return builtin

@@ -43,7 +43,7 @@ class CpuProgram:
         self._overwritten = tuple(memory.overwritten)
         outputs = [memory.places[output] for output in schedule.outputs]
         are_results = outputs == [Place("result", number) for number in range(len(memory.results))]
-        self._outputs = None if are_results else outputs
+        self._outputs = None if are_results else [(x.space == "input", x.number) for x in outputs]
         inputs = [number for space, number in slots.symbols if space == "input"]
         self._pick_inputs, self._pick_scalars = picker(inputs), picker(list(scalars))
         self._is_parallel = any(call.tasks != 1 for call in calls)
@@ -118,7 +118,7 @@ class CpuProgram:
         counters.kernels_run += self._launches
         if self._outputs is None:
             return results
-        return [(inputs if space == "input" else results)[k] for space, k, _ in self._outputs]
+        return [(inputs if is_input else results)[k] for is_input, k in self._outputs]
 
 
 @lru_cache(maxsize=1)
