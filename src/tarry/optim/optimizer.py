@@ -102,7 +102,8 @@ class Optimizer:
         group = Group(parameters, own / lr if lr else 1.0, settings)
         for name, x in parameters.items():
             slots = self._slots(x, settings)
-            group.state[name] = {slot: ty.zeros_like(x, working_dtype(x)) for slot in slots}
+            # Unlike `zeros_like`, which would give equal tensors one buffer until the first step.
+            group.state[name] = {slot: ty.full_like(x, 0.0, working_dtype(x)) for slot in slots}
         return group
 
     def _checked(self, settings: Mapping[str, Any]) -> dict[str, Any]:

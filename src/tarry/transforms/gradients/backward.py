@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from tarry.core.device import Device
 from tarry.core.source import Source
@@ -20,6 +21,7 @@ from tarry.transforms.gradients.rules import RULES
 from tarry.transforms.gradients.step import Restated, Step
 
 _TAKE_PRODUCTS = (primitives.TRANSPOSE, primitives.BROADCAST, primitives.SLICE)
+_VIEWS = (primitives.RESHAPE, primitives.TRANSPOSE, primitives.SLICE)
 
 
 def pull_back(
@@ -47,6 +49,21 @@ class _Walk:
         self._may_flush = storage.active_recording() is None and not storage.is_paused()
         self._flushed_at: tuple[Source | None, object] | None = None
 
+    @functools.cached_property
+    def _first_readings(self) -> dict[Node, Node]:
+        """For each reading of a view, the oldest node that is the same view of the same value.
+
+        Every part of a split reads the view afresh, and their patches must meet to be joined.
+        """
+        first: dict[Node, Node] = {}
+        known: dict[Hashable, Node] = {}
+        for node in sorted(self._definitions, key=lambda each: each.serial):
+            if (definition := self._definitions[node]) and definition.operation in _VIEWS:
+                operation, (operand,), attributes, _ = definition
+                key = (operation, first.get(operand, operand), attributes, node.shape)
+                first[node] = known.setdefault(key, node)
+        return first
+
     def total_of(self, node: Node) -> Total:
         if node not in self._totals:
             self._totals[node] = Total(node.shape, terms.wide(node.dtype))
@@ -57,6 +74,8 @@ class _Walk:
     def send(self, node: Node, cotangent: Cotangent) -> None:
         if node not in self._definitions:
             return
+        if isinstance(cotangent, list):
+            node = self._first_readings.get(node, node)
         definition = self._definitions[node]
         # Recorded now, a product lets go of its factors sooner.
         if isinstance(cotangent, Product) and not (
