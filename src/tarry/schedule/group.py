@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tarry.core import sizes
-from tarry.core.sizes import Shape, Size, Symbol, Variable
+from tarry.core.sizes import Operation, Shape, Size, Symbol, Variable
 from tarry.ir import primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Family
@@ -146,6 +146,8 @@ class Group:
             return True
         if not self._takes_stages:
             return False
+        if estimates.is_matrix_product(node) and not _has_tiles(element):
+            return False
         if estimates.is_matrix_product(node) or estimates.is_long(node):
             # Either one decides the whole shape of its kernel.
             return self.is_plain and self.scope(index) == self.loops
@@ -280,6 +282,23 @@ class Group:
         self._nests.update(dict.fromkeys(lookups, self.scope(outer)))
         operands = [Element(table, _merged(rest, lookups, axes))]
         return Step((*operands, *(Element(each, outer) for each in indices)), lookups=lookups)
+
+
+def _has_tiles(product: Element) -> bool:
+    """Whether loops that reach a product by this index can be made to run along its own axes."""
+    node, index = product
+    if node.primitive is primitives.CONV and len(indexing.variables_of(index[-1])) > 1:
+        return False
+    # The loop planner undoes a reshape, but not one that was then cropped or shifted.
+    return all(
+        isinstance(each.left, Operation)
+        or (
+            isinstance(each.left, Variable)
+            and sizes.exact_quotient(each.left.extent, each.right) is not None
+        )
+        for position in index
+        for each in indexing.operations_in(position)
+    )
 
 
 def _is_within(position: Size, extent: Size) -> bool:

@@ -99,3 +99,9 @@ def test_a_factor_laid_out_ahead_at_any_size():
     for count in (0, 1, 16, 37):
         (x,) = whole_numbers((count, 1100), dtype=np.float32)
         np.testing.assert_array_equal(linear(x).numpy(), x @ weight.T)
+
+
+def test_a_cropped_reshape_does_not_cost_a_product_its_tiles():
+    a, b = (ty.asarray(each) for each in arrays((40, 30), (30, 50)))
+    assert "in tiles of" in str(ty.explain((a @ b).reshape(-1)[3:-3] + 1))
+    assert "1 kernel" in str(ty.explain((a @ b).reshape(-1) + 1))

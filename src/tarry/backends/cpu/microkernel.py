@@ -137,7 +137,7 @@ class _Wanted(NamedTuple):
 def _share(
     code: Function, given: Arguments, tile: Tile, row: Value, number: Value, panel: Pointer
 ) -> _Wanted:
-    """What the tile on panel `number` prefetches. Each line is asked for once, and they are spread."""
+    """What the tile on panel `number` prefetches, so that each line is asked for once."""
     panels = ((given.columns + (tile.columns - 1)) / tile.columns).max(1)
     share = (panels + (tile.rows - 1)) / panels
     left = given.wanted + (row + number * share) * given.wanted_stride
