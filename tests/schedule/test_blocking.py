@@ -37,3 +37,20 @@ def test_the_first_of_equal_maxima_wins_across_blocks():
     x = np.zeros(300_000, np.float32)
     x[[70_001, 70_002, 250_000]] = 1
     assert ty.argmax(ty.asarray(x)).item() == 70_001
+
+
+@pytest.mark.parametrize("shape", [(768, 300), (260, 1027), (40, 9001), (772, 300)])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_wide_rows_are_added_in_streams(rows, shape):
+    assert checked(lambda xp, x, w: x @ w, *arrays((rows, shape[0]), shape)).kernels_run == 2
+
+
+def test_streams_carry_several_sums_and_a_batch():
+    checked(lambda xp, x: (xp.sum(x, axis=1), xp.sum(x * x, axis=1)), *arrays((3, 400, 259)))
+
+
+def test_streams_over_a_symbolic_number_of_rows():
+    sums = ty.compile(lambda x: ty.sum(x.reshape((-1, 512)), axis=0))
+    for count in (20, 7, 0, 1, 33):
+        x = np.arange(count * 16384, dtype=np.float32).reshape(count, 16384) % 7
+        assert sums(x).tolist() == x.reshape(-1, 512).sum(0).tolist()

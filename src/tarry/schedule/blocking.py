@@ -8,13 +8,31 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
 from tarry.core import sizes
-from tarry.core.sizes import Size
+from tarry.core.dtypes import bool_, int64
+from tarry.core.sizes import Size, Variable
+from tarry.ir import combiners, primitives
+from tarry.ir.literal import Literal
 from tarry.schedule import estimates
 from tarry.schedule.indexing import flatten_loops, trips, variable
-from tarry.schedule.kernel import Fold, Kernel, Load, Result, Stage, Store, Term, in_order
+from tarry.schedule.kernel import (
+    Apply,
+    Constant,
+    Fold,
+    Kernel,
+    Load,
+    Loops,
+    Position,
+    Result,
+    Scattered,
+    Stage,
+    Store,
+    Term,
+    in_order,
+)
 from tarry.schedule.launch import Array, Launch
 from tarry.schedule.loops import distance, magnitude, plan_loops
 
@@ -22,6 +40,10 @@ from tarry.schedule.loops import distance, magnitude, plan_loops
 BLOCK_ELEMENTS = 1 << 14
 # Rows in a block of columns. Each is a stream for the hardware prefetcher to follow.
 FEWEST_ROWS = 16
+# Streams that a core reads at once. Its prefetcher keeps too few lines of just one in flight.
+STREAMS = 4
+# The shortest rows that are added to a row of sums in memory, and the fewest in a block of them.
+WIDE_ROW, FEWEST_WIDE_ROWS = 256, 64
 # Terms in a block of a matrix product.
 PRODUCT_DEPTH = 1024
 
@@ -60,8 +82,11 @@ def _cut_one(kernel: Kernel, free_slot: int, first_partial: int) -> _Cut | None:
         is_of_partials = any(load.slot >= first_partial for load in loads)
         nested = max((trips(stage.loops) for stage in stages), default=1)
         length = _block_length(fold, loads, nested, may_grow=not is_of_partials)
-        if length is not None:
-            return _cut(kernel, fold, loads, length, free_slot)
+        if length is None:
+            continue
+        if _adds_wide_rows(fold, loads) and (steps := _steps(fold.loops[0].extent, length)):
+            return _cut_in_streams(kernel, fold, loads, steps, free_slot)
+        return _cut(kernel, fold, loads, length, free_slot)
     return None
 
 
@@ -74,16 +99,7 @@ def _block_length(fold: Fold, loads: list[Load], nested: int, may_grow: bool) ->
         # A small result has too few tiles to share out, however deep the product is.
         is_deep = points >= 4 * PRODUCT_DEPTH and rows <= estimates.SERIAL_WORK
         return PRODUCT_DEPTH if is_deep else None
-    # The width of the widest array that the fold walks down while an outer loop walks along it.
-    width = max(
-        (
-            magnitude(stride)
-            for load in loads
-            if (stride := load.stride(fold.loops[-1])) is not None
-            and any(load.stride(loop) in (1, -1) for loop in fold.variables)
-        ),
-        default=0,
-    )
+    width = _width(fold, loads)
     if width > 1 and (is_open_ended or points * width > 2 * BLOCK_ELEMENTS):
         length = max(FEWEST_ROWS, 2 * BLOCK_ELEMENTS // width)
         return length if may_grow and (is_open_ended or points >= 2 * length) else None
@@ -92,6 +108,69 @@ def _block_length(fold: Fold, loads: list[Load], nested: int, may_grow: bool) ->
         return length
     is_balanced = estimates.is_balanced(rows, rows * points * nested)
     return length if may_grow and not is_balanced and points >= 2 * length else None
+
+
+def _width(fold: Fold, loads: list[Load]) -> int:
+    """Of the widest array that the fold walks down while an outer loop walks along it."""
+    return max(
+        (
+            magnitude(stride)
+            for load in loads
+            if (stride := load.stride(fold.loops[-1])) is not None
+            and any(load.stride(loop) in (1, -1) for loop in fold.variables)
+        ),
+        default=0,
+    )
+
+
+def _adds_wide_rows(fold: Fold, loads: list[Load]) -> bool:
+    if fold.is_matrix_product or len(fold.loops) > 1 or not fold.dtype.is_float:
+        return False
+    return (
+        all(
+            part == combiners.folding(primitives.ADD, fold.dtype)
+            for part in fold.combiner.parts or [fold.combiner]
+        )
+        and not any(isinstance(term, Stage) for term in in_order(fold.operands))
+        and min(_width(fold, loads), trips(fold.variables)) >= WIDE_ROW
+    )
+
+
+def _steps(rows: Size, length: int) -> int | None:
+    """The steps in a block of at most about `length` rows, if such blocks divide `rows` evenly."""
+    most = max(length, FEWEST_WIDE_ROWS) // STREAMS
+    counts = range(most, FEWEST_ROWS // STREAMS, -1)
+    return next((n for n in counts if sizes.exact_quotient(rows, n * STREAMS) is not None), None)
+
+
+def _cut_in_streams(
+    kernel: Kernel, fold: Fold, loads: list[Load], steps: int, free_slot: int
+) -> _Cut:
+    """Each step of a block adds a few whole rows, which lie far apart, to the block's sums.
+
+    Walking down columns with the sums in registers would make a short stream of every row.
+    """
+    (loop,) = fold.loops
+    gap = loop.extent // STREAMS
+    block = variable(f"{loop.name}b", gap // steps)
+    step = variable(f"{loop.name}w", steps)
+    stream = variable(f"{loop.name}s", STREAMS)
+    before, after = _around(kernel, fold, loads, loop)
+    loops, index = (*before, block, step, *after), flatten_loops((*before, block, *after))
+    zero = Constant(int64, (), Literal.of(0, int64))
+    is_first = Apply(bool_, (Position(int64, (), step, ()), zero), primitives.EQUAL)
+
+    def store(number: int, identity: Literal) -> Store:
+        dtype, slot = identity.dtype, free_slot + number
+        choices = Constant(dtype, (), identity), Load(dtype, (), index, (), slot)
+        so_far = Apply(dtype, (is_first, *choices), primitives.SELECT)
+        total = Apply(dtype, (so_far, Result(dtype, (fold,), number)), primitives.ADD)
+        # Steps store to the same places, which makes them run in order.
+        return Store(slot, index, Scattered(dtype, (total,), index, (), None))
+
+    partial = Kernel(loops, tuple(starmap(store, enumerate(fold.combiner.identities))))
+    partial = partial.with_loops((loop,), (stream,), {loop: stream * gap + block * steps + step})
+    return _with_rest(partial, kernel, fold, (block,), (*before, block, *after))
 
 
 def _cut(kernel: Kernel, fold: Fold, loads: list[Load], length: int, free_slot: int) -> _Cut:
@@ -105,12 +184,8 @@ def _cut(kernel: Kernel, fold: Fold, loads: list[Load], length: int, free_slot: 
     within = variable(f"{loop.name}w", sizes.minimum(step, loop.extent - block * step))
     blocks = (*fold.loops[:position], block)
 
-    # Walk through memory in order: the blocks go where the loop that they replace would.
-    outer = [each for each in kernel.loops if each in fold.variables]
-    largest = sorted(loads, key=lambda load: -trips(load.variables))[:1]
-    before = [each for each in outer if distance(largest, each) >= distance(largest, loop)]
-    before = [] if fold.is_matrix_product else before
-    loops = (*before, *blocks, *(each for each in outer if each not in before))
+    before, after = _around(kernel, fold, loads, loop)
+    loops = (*before, *blocks, *after)
     index = flatten_loops(loops)
 
     slots = {free_slot + k: operand.dtype for k, operand in enumerate(fold.operands)}
@@ -121,7 +196,23 @@ def _cut(kernel: Kernel, fold: Fold, loads: list[Load], length: int, free_slot: 
     partial = Kernel(loops, stores).with_loops(
         fold.loops, (within, *inner), {loop: block * step + within}
     )
-    partials = tuple(Load(dtype, (), index, (), slot) for slot, dtype in slots.items())
+    return _with_rest(partial, kernel, fold, blocks, loops)
+
+
+def _around(kernel: Kernel, fold: Fold, loads: list[Load], loop: Variable) -> tuple[Loops, Loops]:
+    """The outer loops that go outside and inside the blocks of `loop`, to read memory in order."""
+    outer = [each for each in kernel.loops if each in fold.variables]
+    largest = sorted(loads, key=lambda load: -trips(load.variables))[:1]
+    before = [each for each in outer if distance(largest, each) >= distance(largest, loop)]
+    before = [] if fold.is_matrix_product else before
+    return tuple(before), tuple(each for each in outer if each not in before)
+
+
+def _with_rest(partial: Kernel, kernel: Kernel, fold: Fold, blocks: Loops, loops: Loops) -> _Cut:
+    """Have `kernel` fold the results that `partial` leaves at each point of `loops`."""
+    partials = tuple(
+        Load(store.value.dtype, (), store.index, (), store.slot) for store in partial.stores
+    )
 
     def refold(original: Term, term: Term) -> Term:
         return Fold(fold.dtype, partials, blocks, fold.combiner) if original is fold else term

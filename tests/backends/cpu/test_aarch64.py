@@ -154,6 +154,15 @@ def test_matrix_products(is_transposed, rows, dtype):
     assert_same(lambda xp, a, b: a @ (b.T if is_transposed else b), *inputs)
 
 
+@pytest.mark.parametrize("dtype", [ty.int8, ty.int4, ty.float8_e4m3fn, ty.float8_e5m2])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_products_on_codes(rows, dtype):
+    shapes = (rows, 192), (75, 192), (75, 6)
+    x, codes, scale = (each.round() for each in uniform(*shapes, low=-8, high=7))
+    weights = ty.dequantize(codes.astype(dtype.numpy), scale, ty.float32, axis=1)
+    assert (x @ weights.T).tolist() == (x @ (codes * scale.repeat(32, 1)).T).tolist()
+
+
 @pytest.mark.parametrize("name", ["sort", "argsort"])
 def test_sorting(name):
     x = uniform((5, 333), low=-50, high=50)[0].round()

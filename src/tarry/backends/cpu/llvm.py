@@ -208,6 +208,7 @@ class Function(Builder):
         self._hoisted: dict[int, list[str]] = {}
         self._depths: dict[str, int] = {}
         self._is_hoisting = False
+        self._loops_closed = 0
         self._block = "entry"
         self._returns = "void"
 
@@ -517,11 +518,27 @@ class Function(Builder):
             state = [start, *carry]
             with self.repeat(state) as again:
                 index, *carry[:] = state
-                yield index
+                with self._hidden_from_inner_loops(index) as seen:
+                    yield seen
                 following = self.value(f"add nsw {_typed(index)}, {self.integer(step).name}", int64)
                 state[:] = [following, *carry]
                 again.append(following < stop)
             carry[:] = state[1:]
+
+    @contextmanager
+    def _hidden_from_inner_loops(self, index: Value) -> Iterator[Value]:
+        """A loop's index, frozen if another loop opens within.
+
+        LLVM rewrites the addresses of innermost loops alone, but is slow to search through terms
+        that move with outer ones. It takes `freeze` off an index itself, though not off a copy.
+        """
+        copy = self.value(f"add {_typed(index)}, 0", int64)
+        seen = self.value(f"add {_typed(copy)}, 0", int64)
+        line, before = len(self._lines) - 1, self._loops_closed
+        yield seen
+        if self._loops_closed > before:
+            self._lines[line] = f"  {seen.name} = freeze {_typed(copy)}"
+        self._loops_closed += 1
 
     def repeat_while(
         self,

@@ -11,6 +11,7 @@ from tarry.backends.cpu.target import Target
 from tarry.core import sizes
 from tarry.core.dtypes import bool_
 from tarry.core.sizes import Operation, Size, Variable
+from tarry.schedule.blocking import STREAMS
 from tarry.schedule.estimates import SHORT_AXIS
 from tarry.schedule.indexing import longest, trips, typical, variables_of
 from tarry.schedule.kernel import (
@@ -36,12 +37,12 @@ CHAINS = 8
 SHORT_FOLD = 16
 # Instructions to combine the lanes of one accumulator.
 HORIZONTAL_COST = 8
-# Streams that a core reads at once. Its prefetcher keeps too few lines of just one in flight.
-STREAMS = 4
 # Vectors in a block of a fold that is unrolled whole.
 MOST_BLOCK_VECTORS = 8
 # Instructions in a loop body beyond which the processor overlaps too few trips by itself.
 LONG_CHAIN = 24
+# Instructions for each vector of a square that is loaded and turned.
+SQUARE_COST = 4
 # Instructions to sort one element.
 SORTING_COST = 64
 # The least and the most that a prefetch runs ahead of its stream.
@@ -263,6 +264,8 @@ class Nest:
                 stride = lane_stride(term, vector, self._lanes)
                 is_ramp = isinstance(term, Position) and stride is not None
                 each = 2 if is_ramp else self._access_cost(stride)
+                if isinstance(term, Load) and self._across(term, vector) is not None:
+                    each = SQUARE_COST
             cost += each * trips(term.variables & self._unrolled)
         if loop in self._folds:
             fold = self._folds[loop]
@@ -328,7 +331,7 @@ class Nest:
         fold, lanes = self._folds[loop], self._lanes
         chains = trips(fold.variables & self._unrolled) * len(fold.operands)
         parent = self._home(fold.variables)
-        is_free = parent is not None and parent is self._innermost and parent not in self._fixed
+        is_free = parent is self._innermost and parent not in self._fixed
         if parent is not None and is_free and _shares(fold, parent):
             # Rows taken together share loads. Side by side they would be one ragged stream.
             rows = self._copies(parent, max(2, STREAMS // chains))
@@ -351,22 +354,31 @@ class Nest:
         """An outer loop along which something that `loop` strides over is contiguous."""
         if loop is not self._innermost or self._body_size(loop) * self._lanes > LARGEST_BODY:
             return None
-        for load in self.kernel.find(Load):
-            stride = load.stride(loop)
-            if stride is not None and self._access_cost(stride) > self._lanes:
-                for across in self.shared:
-                    is_long = typical(across.extent) >= self._lanes
-                    if load.stride(across) == 1 and is_long and across not in self._fixed:
-                        return across
+        found = (self._across(load, loop) for load in self.kernel.find(Load))
+        return next((across for across in found if across is not None), None)
+
+    def _across(self, load: Load, loop: Variable) -> Variable | None:
+        stride = load.stride(loop) if loop is self._innermost else None
+        if stride is not None and self._access_cost(stride) > self._lanes:
+            for across in self.shared:
+                is_long = typical(across.extent) >= self._lanes
+                if load.stride(across) == 1 and is_long and across not in self._fixed:
+                    return across
         return None
 
     def lookahead(self, load: Load) -> Size | None:
         """How many elements ahead of `load` to prefetch, where the hardware needs the help.
 
-        It follows a steady stream best unaided. But memory idles while a row kernel goes over a
-        row again, and widening halves fills the processor's window with few bytes in flight.
+        It follows a few steady streams best unaided. But memory idles while a row kernel goes over
+        a row again, and widening halves fills the processor's window with few bytes in flight.
         """
         home = self._home(load.variables)
+        vector = self._vector_around(home)
+        if home in self._folds and vector is not None and vector is not home:
+            # Down a band of columns, fetch the next band: it lies in the same rows.
+            step = self.layouts[vector].step
+            is_banded = load.stride(vector) == 1 and typical(vector.extent) > step
+            return step if is_banded and not load.dtype.is_packed else None
         if home is None or self.layouts[home].lanes == 1 or load.stride(home) != 1:
             return None
         parent = self._parents[home]
