@@ -15,6 +15,7 @@ from tarry.schedule.launch import Array, Launch, steps_of
 from tarry.schedule.loops import plan_loops
 from tarry.schedule.lowering import Arrays, lower
 from tarry.schedule.memory import MemoryPlan, plan_memory, resolve_updates
+from tarry.schedule.order import finish_early
 from tarry.schedule.panels import Packing, lay_out_factors
 from tarry.schedule.strips import form_strips
 
@@ -49,7 +50,7 @@ def schedule(
 
     launches = resolve_updates(launches, kept)
     if fused:
-        launches = form_strips(launches, kept)
+        launches = finish_early(form_strips(launches, kept), kept)
     packings, launches = lay_out_factors(launches, inputs, panel_bytes)
     packed = {packing.target: ~number for number, packing in enumerate(packings)}
     launches = [piece for launch in launches for piece in cut_reductions(launch)]
