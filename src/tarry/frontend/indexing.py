@@ -35,6 +35,7 @@ from tarry.ir.node import Node
 from tarry.ir.tape import tapes
 
 _WHOLE = slice(None)
+_PLAIN_BOUNDS = (int, type(None))
 
 
 def _refuse(message: str, x: Tensor) -> IndexingError:
@@ -57,6 +58,13 @@ def _sliced(item: slice, extent: Size) -> tuple[Size, int, Size]:
     step = 1 if item.step is None else arguments.integer(item.step, "a slice's step")
     if step == 0:
         raise ArgumentError("a slice's step cannot be zero")
+    if (
+        type(extent) is int
+        and type(item.start) in _PLAIN_BOUNDS
+        and type(item.stop) in _PLAIN_BOUNDS
+    ):
+        places = range(extent)[item.start : item.stop : step]
+        return (places.start, step if places[1:] else 1, len(places)) if places else (0, 1, 0)
     lowest = 0 if step > 0 else -1
     start, stop = (0, extent) if step > 0 else (extent - 1, -1)
     if item.start is not None:

@@ -23,8 +23,12 @@ from tarry.ir.verify import MalformedGraphError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
-VERSIONS = {"tree": 1, "executable": 1}
-_READERS = {"tree": "ty.load", "executable": "ty.Executable.load"}
+VERSIONS = {"tree": 1, "executable": 1, "checkpoint": 1}
+_READERS = {
+    "tree": "ty.load",
+    "executable": "ty.Executable.load",
+    "checkpoint": "ty.load_checkpoint",
+}
 
 _CODES = {
     "BOOL": "bool",
@@ -46,7 +50,7 @@ class Array(NamedTuple):
     dtype: DType
 
 
-def _as_stored(shape: tuple[int, ...], dtype: DType) -> tuple[tuple[int, ...], DType]:
+def as_stored(shape: tuple[int, ...], dtype: DType) -> tuple[tuple[int, ...], DType]:
     if dtype.is_packed:
         return (dtype.nbytes(math.prod(shape)),), uint8
     return ((*shape, 2), float64) if dtype is complex128 else (shape, dtype)
@@ -60,20 +64,20 @@ def put(arrays: dict[str, Array], name: str, data: Node, dtype: DType) -> dict[s
     while name in arrays or name in ("", "__metadata__"):
         name += "_"
     shape: Any = data.shape
-    arrays[name] = Array(data.payload, *_as_stored(shape, data.dtype))
+    arrays[name] = Array(data.payload, *as_stored(shape, data.dtype))
     return {"tensor": name, "shape": [*shape], "dtype": dtype.name, "stored_as": data.dtype.name}
 
 
 def get(arrays: dict[str, Array], entry: Any) -> tuple[Node, DType]:
     """The `data` node and the dtype that `put` was given."""
     array = file_form.named(arrays, typed(entry, dict)["tensor"], "tensor")
-    shape = _checked_shape(entry["shape"])
+    shape = checked_shape(entry["shape"])
     stored, dtype = file_form.dtype(entry["stored_as"]), file_form.dtype(entry["dtype"])
-    require(array[1:] == _as_stored(shape, stored), "a tensor has another shape or dtype")
+    require(array[1:] == as_stored(shape, stored), "a tensor has another shape or dtype")
     return build.data(array.buffer, shape, stored), dtype
 
 
-def _checked_shape(value: Any) -> tuple[int, ...]:
+def checked_shape(value: Any) -> tuple[int, ...]:
     shape = tuple(map(file_form.integer, file_form.limited(value, file_form.MAX_RANK, "axes")))
     is_valid = min(shape, default=0) >= 0 and math.prod(filter(None, shape)) <= 1 << 58
     require(is_valid, f"no tensor has the shape {shape}")
@@ -154,11 +158,11 @@ def _checksum(text: str, arrays: Mapping[str, Array]) -> str:
     return f"{total:08x}"
 
 
-def _reason(error: OSError) -> str:
+def reason_for(error: OSError) -> str:
     return (error.strerror or str(error)).lower()
 
 
-def _as_path(path: Any) -> str:
+def as_path(path: Any) -> str:
     if not isinstance(path, (str, os.PathLike)):
         raise DTypeError(f"the path comes first, as a str or a Path, not a {type(path).__name__}")
     return os.fsdecode(path)
@@ -184,7 +188,7 @@ def write(path: PathLike, kind: str, contents: Any, arrays: Mapping[str, Array])
         )
         for name, (buffer, shape, dtype) in arrays.items()
     }
-    target = Path(os.path.realpath(_as_path(path)))
+    target = Path(os.path.realpath(as_path(path)))
     if target.exists() and not target.is_file():
         raise FileError(f"cannot write {path}: it is a folder or a device, not a file")
     partial = target.with_name(f".tarry-{os.urandom(8).hex()}.partial")
@@ -200,7 +204,7 @@ def write(path: PathLike, kind: str, contents: Any, arrays: Mapping[str, Array])
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise FileError(f"cannot write {path}: {_reason(error)}") from None
+        raise FileError(f"cannot write {path}: {reason_for(error)}") from None
     except SafetensorError as error:
         raise FileError(f"cannot write {path}: {error}") from None
 
@@ -228,7 +232,7 @@ def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Array]]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        if not stat.S_ISREG(os.stat(_as_path(path)).st_mode):
+        if not stat.S_ISREG(os.stat(as_path(path)).st_mode):
             raise FileError(f"cannot read {path}: it is a folder or a device, not a file")
         with open(path, "rb") as file, safe_open(path, "numpy", backend="pread") as opened:
             status = os.fstat(file.fileno())
@@ -239,7 +243,7 @@ def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Array]]:
             # safetensors has checked that the tensors fill the end of the file with no gaps. It
             # cannot give NumPy every dtype, so the bytes are read straight into place.
             with decoding(path):
-                layouts = {name: _layout(opened.get_slice(name)) for name in opened.offset_keys()}
+                layouts = {name: layout(opened.get_slice(name)) for name in opened.offset_keys()}
             sizes = [dtype.nbytes(math.prod(shape)) for shape, dtype in layouts.values()]
             file.seek(status.st_size - sum(sizes))
             arrays = {}
@@ -250,7 +254,7 @@ def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Array]]:
     except SafetensorError as error:
         raise FileError(f"{path} is cut off, damaged or not safetensors ({error})") from None
     except OSError as error:
-        raise FileError(f"cannot read {path}: {_reason(error)}") from None
+        raise FileError(f"cannot read {path}: {reason_for(error)}") from None
     is_ours = "tarry.kind" in header
     text = header.get("tarry.contents", "")
     if is_ours and _checksum(text, arrays) != header.get("tarry.crc32"):
@@ -262,15 +266,15 @@ def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Array]]:
         return typed(json.loads(text), dict) if is_ours else None, arrays
 
 
-def _layout(entry: Any) -> tuple[tuple[int, ...], DType]:
+def layout(entry: Any) -> tuple[tuple[int, ...], DType]:
     name = file_form.named(_CODES, entry.get_dtype(), "dtype in Tarry for")
-    return _checked_shape(entry.get_shape()), dtypes.named(name)
+    return checked_shape(entry.get_shape()), dtypes.named(name)
 
 
 def _require_kind(path: PathLike, header: Mapping[str, str], kind: str) -> None:
     if not any(key.startswith("tarry.") for key in header):
         if kind != "tree":
-            raise FileError(f"{path} holds only tensors, not an executable: read it with ty.load")
+            raise FileError(f"{path} holds only tensors, not a saved {kind}: read it with ty.load")
         return
     found, version = header.get("tarry.kind"), header.get("tarry.version", "")
     if found is None or not (version.isdecimal() and len(version) < 10 and int(version)):

@@ -23,7 +23,7 @@ from tarry.runtime import log
 from tarry.runtime.programs import Prepared
 from tarry.transforms import changes, tracing
 from tarry.transforms.reach import Slot, search
-from tarry.transforms.shortcut import MISSED, Shortcut, glance
+from tarry.transforms.shortcut import MISSED, Shortcut, glance, shortcut_for
 from tarry.transforms.signature import Call, SizeHistory
 from tarry.transforms.snapshot import Snapshot
 from tarry.transforms.trace import Symbols, Trace
@@ -109,10 +109,10 @@ class Compiled:
         call = Call(args, kwargs, options, receiver)
         entry = self._entries.get(call.key)
         if entry is not None and (match := entry.match(call)):
-            if seen is not None and Shortcut.suits(seen[0], match[0], call):
+            if seen and (shortcut := shortcut_for(seen[0], call, *match, kept=(entry, options))):
                 if len(self._shortcuts) >= MAX_SIGNATURES:
                     self._shortcuts.clear()
-                self._shortcuts[seen[0]] = Shortcut(*match, kept=(entry, options))
+                self._shortcuts[seen[0]] = shortcut
         else:
             with self._locks.setdefault(os.getpid(), threading.RLock()):
                 match = self._find_or_trace(call, options)

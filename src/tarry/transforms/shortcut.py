@@ -9,14 +9,18 @@ from __future__ import annotations
 from types import NoneType
 from typing import Any, TypeAlias
 
-from tarry.core import tree
+from tarry.core import sizes, tree
 from tarry.core.options import Options
 from tarry.core.source import Source
+from tarry.frontend.record import tensor_from
 from tarry.frontend.replay import form_of
 from tarry.frontend.storage import Storage
 from tarry.frontend.tensor import Tensor
+from tarry.ir.node import Node
+from tarry.ir.primitives import DATA
+from tarry.ir.tape import tapes
 from tarry.transforms.signature import Call, is_symbolic_int
-from tarry.transforms.trace import Symbols, TensorResult, Trace
+from tarry.transforms.trace import Symbols, TensorResult, Trace, buffers_of, copied
 
 MISSED: Any = object()
 
@@ -67,15 +71,6 @@ class Shortcut:
         """`kept` must hold or watch the objects whose ids are in the key."""
         self._trace, self._symbols, self._numbers, self._kept = trace, symbols, numbers, kept
 
-    @staticmethod
-    def suits(key: Key, trace: Trace, call: Call) -> bool:
-        returns_argument = any(
-            type(each) is TensorResult and each.is_of_argument for each in trace.results
-        )
-        return not (
-            trace.also_captured or call.arrays or (call.reshaped and returns_argument)
-        ) and [part for part in key[1:] if type(part) is int] == list(map(id, call.objects))
-
     def run(self, seen: Glance, source: Source | None) -> Any:
         """The function's result, or `MISSED` if the trace does not hold for this call."""
         _, storages, integers, floats = seen
@@ -88,3 +83,54 @@ class Shortcut:
         symbols = symbols.copy()
         numbers = trace.numbers(symbols, integers, floats, variables)
         return MISSED if numbers is None else trace.run_on(storages, symbols, numbers, source)
+
+
+class _PureShortcut(Shortcut):
+    """For a function that takes no numbers, writes nothing and returns whole new tensors.
+
+    All but its buffers is worked out once: on small tensors that costs more than the kernels do.
+    """
+
+    __slots__ = ("_program", "_results", "_scalars")
+
+    def __init__(self, trace: Trace, symbols: Symbols, numbers: list[Any], kept: object) -> None:
+        super().__init__(trace, symbols, numbers, kept)
+        self._program, self._scalars = trace.programs[frozenset()], trace.scalars_for(numbers)
+        self._results = [
+            (tuple([sizes.evaluate(size, symbols) for size in each.shape]), each)
+            for each in trace.fresh
+        ]
+
+    def run(self, seen: Glance, source: Source | None) -> Any:
+        trace = self._trace
+        if tapes or trace.snapshot.read() is None:
+            return MISSED
+        inputs = buffers_of(seen[1] + trace.captured) + trace.constants
+        buffers = self._program.run(inputs, self._scalars, self._symbols)
+        leaves = []
+        for shape, fresh in self._results:
+            buffer = buffers[len(leaves)]
+            if buffer.error is not None:
+                raise buffer.error.with_traceback(None)
+            owned = buffer if buffer.is_owned else copied(buffer)
+            node = Node(DATA, (), (), shape, fresh.stored_dtype, owned)
+            leaves.append(tensor_from(source, Storage(node, fresh.dtype, trace.device, None), ()))
+        return leaves[0] if trace.structure is None else tree.unflatten(trace.structure, leaves)
+
+
+def shortcut_for(
+    key: Key, call: Call, trace: Trace, symbols: Symbols, numbers: list[Any], kept: object
+) -> Shortcut | None:
+    """One for calls with the same key as `call`, which `trace` serves, unless they could differ."""
+    is_argument = [type(each) is TensorResult and each.is_of_argument for each in trace.results]
+    if trace.also_captured or call.arrays or (call.reshaped and any(is_argument)):
+        return None
+    if [part for part in key[1:] if type(part) is int] != list(map(id, call.objects)):
+        return None
+    first = len(call.storages) + len(trace.captured)
+    is_pure = (
+        not (trace.integers or trace.guards.floats or trace.written or trace.guards.measured)
+        and frozenset() in trace.programs
+        and trace.results == [TensorResult(first + k, (), False) for k in range(len(trace.fresh))]
+    )
+    return (_PureShortcut if is_pure else Shortcut)(trace, symbols, numbers, kept)

@@ -270,25 +270,26 @@ class Trace:
                 leaves.append(numbers[result.place])
         return leaves[0] if self.structure is None else tree.unflatten(self.structure, leaves)
 
+    def scalars_for(self, numbers: Sequence[Any]) -> list[Any]:
+        scalars = self.scalars.copy() if self.computed_scalars else self.scalars
+        for position, place in self.computed_scalars:
+            scalars[position] = numbers[place]
+        return scalars
+
     def _compute(
         self, call: Call | None, storages: list[Storage], symbols: Symbols, numbers: list[Any]
     ) -> None:
         """Run the program, store what it writes, and add the fresh storages to `storages`."""
         donated = self._donated(storages, symbols) if self._overwritable else _NONE
-        inputs = _buffers(storages)
+        inputs = buffers_of(storages)
         inputs += self.constants
         overwritten = donated
         if self.is_final and len(donated) < len(self._overwritable):
             overwritten = self._all_overwritable
             for position in overwritten - donated:
                 inputs[position] = copied(inputs[position])
-        scalars = self.scalars
-        if self.computed_scalars:
-            scalars = scalars.copy()
-            for position, place in self.computed_scalars:
-                scalars[position] = numbers[place]
         program = self.programs.get(overwritten) or self._prepare(overwritten)
-        buffers = program.run(inputs, scalars, symbols)
+        buffers = program.run(inputs, self.scalars_for(numbers), symbols)
         error = None
         for buffer in buffers:
             if buffer.error is not None or not buffer.is_owned:
@@ -397,7 +398,7 @@ def _after_reshape(storage: Storage, shape: Shape, view: View) -> View:
     return whole
 
 
-def _buffers(storages: list[Storage]) -> list[Buffer]:
+def buffers_of(storages: list[Storage]) -> list[Buffer]:
     """The value of each storage, which is computed if need be."""
     buffers: list[Buffer] = []
     for storage in storages:

@@ -18,11 +18,13 @@ from tarry.core.buffer import Buffer
 from tarry.core.dtypes import DType, uint64
 from tarry.core.errors import EvaluationError
 from tarry.core.metrics import counters
-from tarry.core.picking import picker
 from tarry.core.pool import pool as memory_pool
 from tarry.core.sizes import Size, Symbol
 from tarry.schedule.memory import Place
 from tarry.schedule.scheduler import Schedule
+
+# The bytes of the arena, those of each result, and the sizes that the frame holds.
+_Measures = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
 class CpuProgram:
@@ -45,7 +47,7 @@ class CpuProgram:
         are_results = outputs == [Place("result", number) for number in range(len(memory.results))]
         self._outputs = None if are_results else [(x.space == "input", x.number) for x in outputs]
         inputs = [number for space, number in slots.symbols if space == "input"]
-        self._pick_inputs, self._pick_scalars = picker(inputs), picker(list(scalars))
+        self._inputs, self._scalars = inputs, list(scalars)
         self._is_parallel = any(call.tasks != 1 for call in calls)
 
         scratch: Size = 0
@@ -64,17 +66,29 @@ class CpuProgram:
         evaluate = sizes.evaluator(allocated + framed, [THREADS, *symbols])
 
         @lru_cache(maxsize=8)
-        def measure(*values: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        def measure(*values: int) -> _Measures:
             found = evaluate(*values)
             return found[0], found[1 : len(allocated)], found[len(allocated) :]
 
         self._measure = measure
+        self._measured = None if symbols or self._is_parallel else measure(1)
 
         codes = "".join(
             "d" if t.is_float else "Q" if t is uint64 else "q" for t in scalars.values()
         )
         words = len(Frame) + len(varying) + len(supplied) - len(scalars)
         self._pack = struct.Struct(f"{words}q{codes}").pack
+
+    def _measure_for(self, sizes: Mapping[Symbol, int]) -> _Measures:
+        threads = 1
+        if self._is_parallel:
+            threads = options.current().threads
+            if threads > self._pool.threads:
+                threads = min(threads, MOST_THREADS)
+                self._pool.grow(threads)
+        if not self._symbols:
+            return self._measure(threads)
+        return self._measure(threads, *[sizes[symbol] for symbol in self._symbols])
 
     def run(
         self,
@@ -83,25 +97,19 @@ class CpuProgram:
         sizes: Mapping[Symbol, int],
         timings: list[tuple[int, int]] | None = None,
     ) -> list[Buffer]:
-        threads = 1
-        if self._is_parallel:
-            threads = options.current().threads
-            if threads > self._pool.threads:
-                threads = min(threads, MOST_THREADS)
-                self._pool.grow(threads)
-        values = [sizes[symbol] for symbol in self._symbols] if self._symbols else ()
-        arena_bytes, result_bytes, framed = self._measure(threads, *values)
+        arena_bytes, result_bytes, framed = self._measured or self._measure_for(sizes)
         arena = memory_pool.take(arena_bytes) if arena_bytes else None
         # Plain loops, since starting a `map` costs more than a few items do, above all when a
         # kernel has just emptied the caches.
         words: list[float] = [0, arena.address if arena else 0, *framed]
-        for buffer in self._pick_inputs(inputs):
-            words.append(buffer.address)
+        for number in self._inputs:
+            words.append(inputs[number].address)
         results = []
         for nbytes in result_bytes:
             results.append(buffer := Buffer.allocate(nbytes))
             words.append(buffer.address)
-        words += self._pick_scalars(scalars)
+        for number in self._scalars:
+            words.append(scalars[number])
         frame = self._pack(*words)
         if self._overwritten:
             inputs = list(inputs)
