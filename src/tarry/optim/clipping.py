@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tarry as ty
+from tarry.nn import Module
 from tarry.optim.names import named_tensors, working_dtype
 
 # Keeps the scale finite for a gradient of zero. PyTorch adds the same.
@@ -23,6 +24,8 @@ def clip_grad_norm(grads: Any, max_norm: float) -> ty.Tensor:
     """
     if not max_norm >= 0:
         raise ty.ArgumentError(f"max_norm must be 0 or more, not {max_norm}")
+    if isinstance(grads, Module):
+        raise ty.DTypeError("clip_grad_norm takes the gradients that ty.grad gives, not the module")
     tensors = list({id(x): x for x in named_tensors(grads).values()}.values())
     if not tensors:
         raise ty.DTypeError(f"there is no gradient to clip in this {type(grads).__name__}")

@@ -180,7 +180,8 @@ class Optimizer:
         if unknown := [name for name in gradients if name not in parameters]:
             raise ty.ArgumentError(
                 f"this optimiser has no parameter {listing(unknown)}: it has "
-                f"{listing(parameters)}. Those that were frozen when it was made are left out"
+                f"{listing(parameters)}. Gradients are matched by name, so pass the module itself "
+                "when you make it. What is frozen at that time is left out"
             )
         for name, gradient in gradients.items():
             x = parameters[name]
@@ -249,7 +250,7 @@ class Optimizer:
                 ty.random.set_state(state["random"])
         except ty.TarryError:
             raise
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise ty.ModelError(f"this optimiser state is damaged: {error!r}") from None
         for target, value in writes:
             target[...] = value
