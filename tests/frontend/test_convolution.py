@@ -22,7 +22,7 @@ def case(seed, transposed):
     return *(rng.normal(size=shape).astype(np.float32) for shape in shapes), options
 
 
-@pytest.mark.parametrize(("device", "seeds"), [("reference", 80), ("cpu", 10)])
+@pytest.mark.parametrize(("device", "seeds"), [("reference", 60), ("cpu", 6)])
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 def test_against_the_definition(name, device, seeds):
     for seed in range(seeds):

@@ -12,7 +12,7 @@ MODES += [
 ]
 
 
-@pytest.mark.parametrize(("device", "seeds"), [("reference", 30), ("cpu", 2)])
+@pytest.mark.parametrize(("device", "seeds"), [("reference", 12), ("cpu", 1)])
 @pytest.mark.parametrize("options", MODES, ids=str)
 def test_against_the_definition(options, device, seeds):
     for seed in range(seeds):

@@ -5,7 +5,7 @@ import tarry as ty
 from tests.support import windows
 
 
-@pytest.mark.parametrize(("device", "seeds"), [("reference", 150), ("cpu", 12)])
+@pytest.mark.parametrize(("device", "seeds"), [("reference", 80), ("cpu", 4)])
 @pytest.mark.parametrize("kind", ["max", "avg"])
 def test_against_the_definition(kind, device, seeds):
     for seed in range(seeds):

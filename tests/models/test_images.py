@@ -1,10 +1,11 @@
+import io
 import json
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, features
 
 import tarry as ty
 from tarry.models.files import locate
@@ -83,6 +84,23 @@ def test_files_that_cannot_be_read(tmp_path):
     for path, message in (tmp_path / "none.png", "No such file"), (tmp_path, "Is a directory"):
         with pytest.raises(ty.FileError, match=message):
             read_image(str(path), "photo")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "GIF"])
+def test_a_damaged_file_is_read_or_refused_by_name(kind):
+    if kind == "AVIF" and "avif" not in features.get_supported_modules():
+        pytest.skip("this Pillow has no AVIF codec")
+    whole = io.BytesIO()
+    Image.fromarray(COLOUR).save(whole, kind)
+    refusals = []
+    for place in range(0, whole.tell(), 7):
+        damaged = bytearray(whole.getvalue())
+        damaged[place] ^= 1
+        try:
+            assert read_image(io.BytesIO(damaged), "photo").mode == "RGB"
+        except ty.FileError as error:
+            refusals.append(error.message)
+    assert refusals and all("photo" in message for message in refusals)
 
 
 def test_the_middle_is_cut_out_scaled_and_normalised(tmp_path):

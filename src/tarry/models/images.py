@@ -50,7 +50,7 @@ def read_image(file: str | IO[bytes], name: str, channels: int = 3) -> Image:
             f"{name} has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which could "
             "exhaust memory: scale it down"
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise ty.FileError(
             f"cannot read {name}: {getattr(error, 'strerror', None) or error}"
         ) from None
