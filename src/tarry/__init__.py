@@ -46,6 +46,7 @@ from tarry.core.errors import (
 )
 from tarry.core.metrics import metrics
 from tarry.core.options import configure, options
+from tarry.core.processes import process_count, process_rank
 from tarry.frontend import suggestions as _suggestions
 from tarry.frontend.activations import gelu, log_softmax, relu, sigmoid, silu, softmax
 from tarry.frontend.arithmetic import (
@@ -393,6 +394,8 @@ __all__ = [
     "pi",
     "positive",
     "pow",
+    "process_count",
+    "process_rank",
     "prod",
     "profile",
     "quantize",
