@@ -76,6 +76,12 @@ def test_the_kernels_of_a_transposed_convolution_do_not_grow_with_its_stride():
     assert (ty.metrics() - before).kernels_run <= 3
 
 
+def test_a_cropped_transposed_convolution_runs_on_tiles():
+    with ty.options(device="cpu"):
+        x, weight = np.ones((1, 64, 8, 8), np.float32), np.ones((64, 64, 4, 4), np.float32)
+        assert "in tiles" in str(ty.explain(ty.conv_transpose(x, weight, stride=2, padding=1)))
+
+
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_one_executable_serves_any_batch_and_image_size(device):
     rng = np.random.default_rng(0)
