@@ -107,7 +107,7 @@ class _PureShortcut(Shortcut):
             return MISSED
         inputs = buffers_of(seen[1] + trace.captured) + trace.constants
         buffers = self._program.run(inputs, self._scalars, self._symbols)
-        leaves = []
+        leaves: list[Tensor] = []
         for shape, fresh in self._results:
             buffer = buffers[len(leaves)]
             if buffer.error is not None:

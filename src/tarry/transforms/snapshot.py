@@ -132,7 +132,8 @@ class Snapshot:
         modules = set(map(id, self._modules))
         others = [pair for pair in zip(self._sized, self._lengths) if id(pair[0]) not in modules]
         self._other_wholes = self._wholes[:-count]
-        self._other_sized, self._other_lengths = ([pair[k] for pair in others] for k in (0, 1))
+        self._other_sized = [each for each, _ in others]
+        self._other_lengths = [length for _, length in others]
         self._modules_hold = identity_checker(
             list(zip(self._modules, expected)), "_names", list(zip(self._tensors, self._axis_names))
         )

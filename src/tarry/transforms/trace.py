@@ -34,6 +34,7 @@ from tarry.ir.tape import tapes
 from tarry.runtime.failures import index_error
 from tarry.runtime.holders import sole_holders
 from tarry.runtime.programs import Prepared, prepare
+from tarry.transforms.preflight import preflight
 from tarry.transforms.signature import Call
 from tarry.transforms.snapshot import Snapshot
 
@@ -147,6 +148,7 @@ class Trace:
     _captured_set: frozenset[Storage] = field(init=False)
     _overwritable: list[int] = field(init=False)
     _all_overwritable: frozenset[int] = field(init=False)
+    _preflight: Graph | Prepared | None = field(init=False)
 
     def __post_init__(self) -> None:
         self._captured_set = frozenset(self.captured)
@@ -156,6 +158,9 @@ class Trace:
         )
         self._overwritable = [] if can_fail else self.written
         self._all_overwritable = frozenset(self._overwritable)
+        written = self.graph.outputs[len(self.fresh) :][: len(self._overwritable)]
+        checked = [each.check for each in self.early_checks]
+        self._preflight = preflight(self.graph, written, checked, self.guards.measured)
 
     def moved_to(self, fresh: Snapshot) -> Trace | None:
         """This trace on the tensors that the function reaches now, if they are laid out alike."""
@@ -177,6 +182,8 @@ class Trace:
         self.is_final = True
         if self.graph.outputs:
             self._prepare(self._all_overwritable)
+        if self._preflight is not None:
+            self._prepared_preflight()
 
     def bind(self, call: Call) -> tuple[Symbols, list[Any]] | None:
         """The values of the symbols and the host's numbers, if this trace serves the call."""
@@ -288,8 +295,13 @@ class Trace:
             overwritten = self._all_overwritable
             for position in overwritten - donated:
                 inputs[position] = copied(inputs[position])
+        scalars = self.scalars_for(numbers)
+        if donated and self._preflight is not None:
+            for buffer in self._prepared_preflight().run(inputs, scalars, symbols):
+                if buffer.error is not None:
+                    raise buffer.error.with_traceback(None)
         program = self.programs.get(overwritten) or self._prepare(overwritten)
-        buffers = program.run(inputs, self.scalars_for(numbers), symbols)
+        buffers = program.run(inputs, scalars, symbols)
         error = None
         for buffer in buffers:
             if buffer.error is not None or not buffer.is_owned:
@@ -305,6 +317,12 @@ class Trace:
             shape = _evaluated(fresh.shape, symbols) if symbols else fresh.shape
             node = Node(DATA, (), (), shape, fresh.stored_dtype, buffer)
             storages.append(Storage(node, fresh.dtype, self.device, None))
+
+    def _prepared_preflight(self) -> Prepared:
+        if isinstance(self._preflight, Graph):
+            self._preflight = prepare(self._preflight, self.device)
+        assert self._preflight is not None
+        return self._preflight
 
     def _donated(self, storages: list[Storage], symbols: Symbols) -> frozenset[int]:
         """The written inputs that nothing else can read, once they cannot be lost to an index."""

@@ -23,8 +23,8 @@ from tarry.core.dtypes import int64
 RUN, WORKER = "run", "worker"
 FINISHED = 0
 
-# Pauses before a worker sleeps: a few hundred microseconds, which bridges Python between calls.
-SPINS = 1 << 14
+# Pauses before a worker sleeps: over half a millisecond, which bridges Python between calls.
+SPINS = 1 << 15
 # Work that is worth the system call that wakes a worker.
 WAKING_WORK = 1 << 16
 _THREADS_SHIFT = 48
@@ -188,7 +188,7 @@ def _share(module: Module, claim: Function) -> Function:
         code.pause()
         waited[0] += 1
         # A worker that is this slow may be waiting for the very core that we spin on.
-        with code.when(waited[0] > 4 * SPINS):
+        with code.when(waited[0] > 2 * SPINS):
             code.call((pool + Shared.ACQUIRE).load(), (pool + Shared.HELD_LOCK).load(), 20, 0)
         again.append((pool + Shared.DONE).atomic_load() < left[0])
     code.finish(tasks)
