@@ -33,6 +33,8 @@ BLOCK_SIDE = 512
 # The most rows in a task: enough that packing the block is a small part of it.
 BLOCK_ROWS = 1024
 FEWEST_BATCHES = 4
+# Bytes after which addresses fall in the same set of the L1 cache again.
+CACHE_WAY = 4096
 # Tasks for each thread, where more of them cost nothing.
 TASKS_EACH = 8
 # The rows of the tile that finishes a strip: the fewest that keep the multipliers busy.
@@ -165,6 +167,8 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
         panel_stride = second - first
 
     run = _run(left, depth)
+    if not fold.is_convolution and _rows_collide(left, row, column):
+        run = None
     has_gaps = run is not None and isinstance(left, Load) and left.stride(depth) != 1
     # A factor that has to be packed is packed again for each block of columns: widen those.
     deepest = BLOCK_SIDE // (2 if run is None or tile.dtype.itemsize > 4 else 1)
@@ -182,6 +186,13 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
     return Product(
         (row, column, depth), tile, run, has_gaps, supplier, panel_stride, block_depth, is_symmetric
     )
+
+
+def _rows_collide(factor: Term, row: Variable, column: Variable) -> bool:
+    """Whether a factor's rows share their sets in L1, and are read often enough to repay a copy."""
+    stride = factor.stride(row) if isinstance(factor, Load) else None
+    is_aliased = isinstance(stride, int) and stride * factor.dtype.itemsize % CACHE_WAY == 0
+    return is_aliased and typical(column.extent) >= BLOCK_SIDE // 2
 
 
 def _run(factor: Term, depth: Variable) -> Size | None:
