@@ -8,10 +8,16 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import arrays, chart, decode, inference, report, startup
+from benchmarks import arrays, chart, decode, inference, report, startup, training
 from benchmarks.report import Report
 
-PARTS = {"arrays": arrays, "inference": inference, "decode": decode, "startup": startup}
+PARTS = {
+    "arrays": arrays,
+    "inference": inference,
+    "decode": decode,
+    "startup": startup,
+    "training": training,
+}
 _BY_COMMAND = {f"python -m benchmarks.{name}": name for name in PARTS}
 
 

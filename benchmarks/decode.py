@@ -7,7 +7,8 @@ starts with empty caches. A prompt counts up to the token that follows it, from 
 llama.cpp runs SmolLM2, converted from the same checkpoint, with flash attention and without.
 transformers runs in float32 and in the checkpoint's dtype (`.auto`), if that is another. Each of
 Tarry's formats is compared with the fastest entry of a peer whose weights are as wide.
-`.a8` also rounds the activations to int8, as llama.cpp does for Q8_0 and Q4_0.
+`.a8` also rounds the activations to int8, as llama.cpp does for Q8_0 and Q4_0. GPT-2 is not
+quantised.
 
 When `transformers` takes part, it scores every text that the others wrote: a token's regret is how
 far its logit lies below the highest. An entry with too much regret for its width has no figures,

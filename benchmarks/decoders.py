@@ -65,6 +65,11 @@ class Decoder(ABC):
 
 
 class Tarry(Decoder):
+    @staticmethod
+    def source(model: str, quantize: str | None, activations: bool) -> Path | None:
+        # No peer runs a quantised GPT-2 here.
+        return None if quantize and model == assets.GPT2 else assets.checkpoint(model)
+
     def __init__(self, source: Path, context: int, quantize: str | None, activations: bool) -> None:
         import tarry
         import tarry.models
