@@ -18,7 +18,16 @@ from tarry.core.dtypes import DType
 from tarry.frontend.declaration import REGISTRY
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
-MODULES = ("tarry", "tarry.linalg", "tarry.fft", "tarry.random", "tarry.nn", "tarry.models")
+MODULES = (
+    "tarry",
+    "tarry.linalg",
+    "tarry.fft",
+    "tarry.random",
+    "tarry.nn",
+    "tarry.nn.init",
+    "tarry.optim",
+    "tarry.models",
+)
 FAMILIES = {
     "bool": (dtypes.bool_,),
     "integers": dtypes.INTEGERS,
