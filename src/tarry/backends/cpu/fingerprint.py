@@ -42,19 +42,24 @@ def of_source(root: Path, imported_at: float) -> bytes | None:
     """None unless the files are there, and last changed before they were imported."""
     found = hashlib.sha256()
     for package in GENERATING_PACKAGES:
-        paths = sorted((root / package).rglob("*.py"))
+        paths = sorted(
+            os.path.join(folder, name)
+            for folder, _, names in os.walk(root / package)
+            for name in names
+            if name.endswith(".py")
+        )
         if not paths:
             return None
         for path in paths:
             try:
-                with path.open("rb") as file:
+                with open(path, "rb", buffering=0) as file:
                     text, status = file.read(), os.fstat(file.fileno())
             except OSError:
                 return None
             # An installer may give a new file an old time of modification, but not of change.
             if max(status.st_mtime, status.st_ctime) > imported_at - TIME_STEP:
                 return None
-            found.update(f"{path.parent.name}/{path.name} {len(text)}\n".encode() + text)
+            found.update(os.fsencode(f"{path.removeprefix(str(root))} {len(text)}\n") + text)
     return found.digest()
 
 
