@@ -64,7 +64,7 @@ class Entry(NamedTuple):
             # Older files do not align their data, and kernels cannot read that where it lies.
             if count == 0 or self.start % dtype.itemsize:
                 return np.fromfile(self.path, dtype, count, offset=self.start).reshape(self.shape)
-            return np.asarray(np.memmap(self.path, dtype, "r", self.start, self.shape))
+            return np.asarray(np.memmap(str(self.path), dtype, "r", self.start, self.shape))
 
 
 def is_quantized(path: Path) -> bool:
