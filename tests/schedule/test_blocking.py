@@ -54,3 +54,8 @@ def test_streams_over_a_symbolic_number_of_rows():
     for count in (20, 7, 0, 1, 33):
         x = np.arange(count * 16384, dtype=np.float32).reshape(count, 16384) % 7
         assert sums(x).tolist() == x.reshape(-1, 512).sum(0).tolist()
+
+
+def test_operands_that_lie_different_ways_are_summed_right():
+    checked(lambda xp, x, y: xp.sum(x * y.T, axis=1), *arrays((600, 200), (200, 600)))
+    checked(lambda xp, x, y: xp.sum(x.T * y, axis=1), *arrays((200, 600), (600, 200)))

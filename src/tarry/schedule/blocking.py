@@ -17,7 +17,7 @@ from tarry.core.sizes import Size, Variable
 from tarry.ir import combiners, primitives
 from tarry.ir.literal import Literal
 from tarry.schedule import estimates
-from tarry.schedule.indexing import flatten_loops, trips, variable
+from tarry.schedule.indexing import flatten_loops, trips, typical, variable
 from tarry.schedule.kernel import (
     Apply,
     Constant,
@@ -84,7 +84,7 @@ def _cut_one(kernel: Kernel, free_slot: int, first_partial: int) -> _Cut | None:
         length = _block_length(fold, loads, nested, may_grow=not is_of_partials)
         if length is None:
             continue
-        if _adds_wide_rows(fold, loads) and (steps := _steps(fold.loops[0].extent, length)):
+        if _adds_wide_rows(kernel, fold, loads) and (steps := _steps(fold.loops[0].extent, length)):
             return _cut_in_streams(kernel, fold, loads, steps, free_slot)
         return _cut(kernel, fold, loads, length, free_slot)
     return None
@@ -123,16 +123,19 @@ def _width(fold: Fold, loads: list[Load]) -> int:
     )
 
 
-def _adds_wide_rows(fold: Fold, loads: list[Load]) -> bool:
+def _adds_wide_rows(kernel: Kernel, fold: Fold, loads: list[Load]) -> bool:
     if fold.is_matrix_product or len(fold.loops) > 1 or not fold.dtype.is_float:
         return False
+    # The sums are read afresh at each step only because a long loop along the row lies inside it.
+    _, along = _around(kernel, fold, loads, fold.loops[0])
     return (
         all(
             part == combiners.folding(primitives.ADD, fold.dtype)
             for part in fold.combiner.parts or [fold.combiner]
         )
         and not any(isinstance(term, Stage) for term in in_order(fold.operands))
-        and min(_width(fold, loads), trips(fold.variables)) >= WIDE_ROW
+        and any(typical(loop.extent) >= WIDE_ROW for loop in along)
+        and _width(fold, loads) >= WIDE_ROW
     )
 
 

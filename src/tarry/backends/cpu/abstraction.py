@@ -12,7 +12,7 @@ from tarry.core.sizes import Operation, Size, Symbol, Variable
 from tarry.schedule.indexing import symbols_that_vary, typical, variable
 from tarry.schedule.kernel import Fold, Kernel, Load, Loops
 
-# A fold's loop in blocks of a multiple of this keeps their length: vectors may fit inside them.
+# A fold over codes keeps the length of blocks that this divides: a vector may have just one scale.
 SHORTEST_BLOCK = 8
 
 
@@ -28,7 +28,8 @@ class Abstraction:
         self.arguments: list[Size] = []
         loads, folds = (kernel.find(Load), kernel.find(Fold)) if kernel else ([], [])
         self._packed = {load.index for load in loads if load.dtype.is_packed}
-        self._folded = {loop for fold in folds for loop in fold.loops}
+        has_codes = any(load.dtype.bits <= 8 for load in loads)
+        self._over_codes = {loop for fold in folds for loop in fold.loops if has_codes}
         self._layouts = layouts
         self._operations: dict[Operation, Size] = {}
         self._loops: dict[Variable, Variable] = {}
@@ -81,7 +82,7 @@ class Abstraction:
     def _atom(self, atom: sizes.Atom) -> Size:
         if not isinstance(atom, Operation):
             return self.loop(atom) if isinstance(atom, Variable) else atom
-        if atom.left in self._folded and counts_blocks(atom, SHORTEST_BLOCK):
+        if atom.left in self._over_codes and counts_blocks(atom, SHORTEST_BLOCK):
             return self._atom(atom.left) // atom.right
         if atom not in self._operations:
             operands = self.size(atom.left), self.size(atom.right)

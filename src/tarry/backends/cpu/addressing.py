@@ -322,14 +322,27 @@ def _nibbles(code: Function, first: Pointer, lanes: int) -> Value:
 
 
 def _transpose(code: Function, rows: list[Value]) -> list[Value]:
-    """Swap the off-diagonal blocks of a square, then those of each block, and so on down."""
+    """Swap the off-diagonal blocks of a square down to 128 bits, then turn each of those blocks.
+
+    That is done by interleaving, which every processor has one instruction for.
+    """
     count = len(rows)
+    block = min(count, 128 // rows[0].dtype.bits)
     side = count // 2
-    while side:
+    while side >= block:
         upper = [count + k - side if k & side else k for k in range(count)]
         lower = [count + k if k & side else k + side for k in range(count)]
         for top in (row for row in range(count) if not row & side):
             pair = rows[top], rows[top + side]
             rows[top], rows[top + side] = code.shuffle(*pair, upper), code.shuffle(*pair, lower)
         side //= 2
+    half = block // 2
+    low = [k - k % block + k % block // 2 + k % 2 * count for k in range(count)]
+    for _ in range(half.bit_length()):
+        rows = [
+            code.shuffle(rows[top], rows[top + half], [pick + offset for pick in low])
+            for top in range(count)
+            if top % block < half
+            for offset in (0, half)
+        ]
     return rows
