@@ -41,7 +41,8 @@ def perplexity(model: Any, texts: Sequence[Sequence[int]]) -> float:
     """The exponential of the mean surprise at each token, given those before it in its text."""
     total = 0.0
     for ids in texts:
-        logits, following = model(ids[:-1]), ty.asarray(ids[1:])[:, None]
+        logits = model(ids[:-1])
+        following = ty.asarray(ids[1:], device=logits.device)[:, None]
         scores = ty.take_along_axis(ty.log_softmax(logits, axis=-1), following, axis=-1)
         total -= float(ty.sum(scores))
     return math.exp(total / sum(len(ids) - 1 for ids in texts))

@@ -114,10 +114,20 @@ def test_an_unknown_format_is_refused_before_any_file_is_read(tmp_path):
         models.load(tmp_path / "absent", quantize="Q4_0")
 
 
+def test_perplexity_is_the_inverse_of_the_mean_likelihood(tmp_path):
+    weights = tiny.write_model(tmp_path, "llama")
+    texts, chances = [IDS, [9, 4, 7]], []
+    for ids in texts:
+        odds = np.exp(tiny.llama(weights, ids))
+        chances += [row[token] / row.sum() for row, token in zip(odds, ids[1:])]
+    found = perplexity.perplexity(models.load(tmp_path, device="reference"), texts)
+    assert found == pytest.approx(np.prod(chances) ** (-1 / 6), rel=1e-4)
+
+
 @pytest.mark.slow
 def test_the_formats_hold_their_limits_on_the_opening_of_the_text():
     results = perplexity.run(perplexity.MODEL, [*FORMATS, "int4+a8"], count=2)
-    assert results["failures"] == []
+    assert results["failures"] == [], results["formats"]
     assert all(results["formats"][format]["cost"] != 0 for format in FORMATS)
 
 
@@ -138,5 +148,9 @@ print(int(peak) * 1024 - weights - cache)
 @pytest.mark.parametrize(
     ("name", "format"), [(perplexity.MODEL, ""), ("openai-community/gpt2", "int4")]
 )
-def test_the_peak_is_within_250_megabytes_of_the_weights_and_the_cache(name, format):
-    assert int(subprocess.check_output([sys.executable, "-c", PEAK, name, format])) < 250e6
+def test_the_peak_is_within_250_megabytes_of_the_weights_and_the_cache(
+    name, format, record_property
+):
+    excess = int(subprocess.check_output([sys.executable, "-c", PEAK, name, format]))
+    record_property("excess", excess)
+    assert excess < 250e6
