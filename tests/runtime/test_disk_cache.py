@@ -91,6 +91,14 @@ def test_the_size_is_limited(tmp_path):
     assert cache.get(key(999)) == bytes(100)
 
 
+def test_the_number_of_small_entries_is_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr("tarry.runtime.disk_cache.FILES_PER_SHARD", 4)
+    cache = DiskCache(tmp_path)
+    for number in range(10):
+        cache.put(f"aa{number}", b"key")
+    assert (cache.usage()[0], cache.get("aa9")) == (4, b"key")
+
+
 def test_the_least_recently_used_entry_goes_first(tmp_path):
     cache = DiskCache(tmp_path, limit=256 * 300)
     for name in ("aa01", "aa02"):

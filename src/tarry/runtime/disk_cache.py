@@ -19,6 +19,8 @@ LIMIT_BYTES = 256 << 20
 # Entries are spread over folders by the first two digits of their keys. Each folder has an equal
 # share of the limit, so that a write need only look at a few hundred files.
 _SHARDS = 256
+# An entry that only names another is too small for the limit on bytes to hold their number down.
+FILES_PER_SHARD = 512
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # A key, or the temporary file that is written before it is renamed to one.
 _NAME = re.compile(r"[0-9a-f]+(\w+\.partial)?")
@@ -119,7 +121,7 @@ def _files(shard: Path) -> list[tuple[int, int, str]]:
 
 def _trim(shard: Path, limit: int) -> None:
     total = 0
-    for _, size, path in sorted(_files(shard), reverse=True):
+    for count, (_, size, path) in enumerate(sorted(_files(shard), reverse=True), 1):
         total += size
-        if total > limit:
+        if total > limit or count >= FILES_PER_SHARD:
             Path(path).unlink(missing_ok=True)
