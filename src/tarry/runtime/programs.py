@@ -20,7 +20,7 @@ from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.verify import verify
 from tarry.passes.index_checks import expose_index_ranges
-from tarry.runtime import build_log, log, profiling
+from tarry.runtime import build_log, collector, log, profiling
 from tarry.runtime.backends import backend_for, lower
 from tarry.runtime.failures import HostError, allocation_error, index_error, spread
 from tarry.runtime.outline import Job
@@ -28,6 +28,7 @@ from tarry.runtime.pipeline import Pipeline
 from tarry.runtime.segments import needs_host
 
 
+@collector.paused()
 def prepare(
     graph: Graph, device: Device, donated: frozenset[int] = frozenset(), cause: str | None = None
 ) -> Prepared:
