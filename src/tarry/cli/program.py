@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import tarry as ty
-from tarry.cli import cache, classify, embed, generate, info, run
+from tarry.cli import cache, classify, embed, generate, info, launch, run
 from tarry.cli.terminal import note
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -59,6 +59,8 @@ def _discard_output() -> None:
 
 def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     options, left_over = _parser().parse_known_args(arguments)
+    if left_over and options.command is launch.run:  # What follows its script is the script's.
+        options.parser.error(f"unrecognized arguments: {' '.join(left_over)}")
     if left_over:
         # Only a command's own parser can take options in among its inputs.
         options = options.parser.parse_intermixed_args(arguments[1:])
@@ -75,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         "embed": embed,
         "classify": classify,
         "run": run,
+        "launch": launch,
         "info": info,
         "cache": cache,
     }
