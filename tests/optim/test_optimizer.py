@@ -73,6 +73,17 @@ def test_nested_containers_views_and_halves():
     assert optimizer.state_dict()["groups"][0]["state"]["1.0"]["velocity"].dtype == ty.float32
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, ty.compile])
+def test_a_parameter_that_has_been_replaced_is_the_one_that_moves(transform):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = optim.SGD(model, lr=1.0)
+    step = transform(lambda x: optimizer.step(ty.grad(lambda m: ty.sum(m(x)))(model)))
+    step(ty.ones(1))
+    model.load_state_dict({"weight": ty.full((1, 1), 5.0)}, assign=True)
+    step(ty.ones(1))
+    assert model.weight.item() == 4
+
+
 def test_clipping():
     shared = ty.asarray([3.0])
     grads = {"a": shared, "again": shared, "b": [ty.asarray([4.0], ty.bfloat16)]}

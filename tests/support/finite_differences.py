@@ -15,15 +15,18 @@ def drawn(rng, shape, is_complex=False):
     return rng.normal(size=shape) + (1j * rng.normal(size=shape) if is_complex else 0.0)
 
 
-def projected(function, seed=0):
+def projected(function):
     """A real number that every float among the function's results counts towards."""
 
     def loss(*xs):
-        rng, total = np.random.default_rng(seed), ty.zeros((), dtype=ty.float64)
-        for y in tree.leaves(function(*xs)):
+        total = ty.zeros((), dtype=ty.float64)
+        for number, y in enumerate(tree.leaves(function(*xs))):
             if isinstance(y, ty.Tensor) and y.dtype.is_inexact:
-                weights = ty.asarray(drawn(rng, tuple(map(int, y.shape)), y.dtype.is_complex))
-                total = total + ty.sum(ty.real(y * weights))
+                # From the positions, since the size may not be known while tracing.
+                flat = ty.reshape(y, (y.size,))
+                angles = (ty.iota_like(flat, dtype=ty.float64) + 0.7 * number + 1) ** 2
+                weights = ty.exp(angles * 1j) if y.dtype.is_complex else ty.cos(angles)
+                total = total + ty.sum(ty.real(flat * weights))
         return total
 
     return loss

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tarry as ty
-from tarry.optim.optimizer import Optimizer, Update, checked_number
+from tarry.optim.optimizer import Optimizer, State, Update, checked_number
 
 
 class SGD(Optimizer):
@@ -47,7 +47,7 @@ class SGD(Optimizer):
     def _update(self, lr: ty.Tensor, steps: ty.Tensor, settings: Mapping[str, Any]) -> Update:
         momentum, decay = settings["momentum"], settings["weight_decay"]
 
-        def update(_: int, x: ty.Tensor, g: ty.Tensor, state: dict[str, ty.Tensor]) -> ty.Tensor:
+        def update(_: int, x: ty.Tensor, g: ty.Tensor, state: State) -> ty.Tensor:
             g = g + x * decay if decay else g
             if state:
                 velocity = state["velocity"]
@@ -104,11 +104,12 @@ class AdamW(Optimizer):
         sizes, floors = lr * root / (1 - first_beta**count), root * eps
         kept = 1 - lr * settings["weight_decay"]
 
-        def update(k: int, x: ty.Tensor, g: ty.Tensor, state: dict[str, ty.Tensor]) -> ty.Tensor:
+        def update(k: int, x: ty.Tensor, g: ty.Tensor, state: State) -> ty.Tensor:
             first, second = state["first_moment"], state["second_moment"]
             first[...] = first * first_beta + g * (1 - first_beta)
             second[...] = second * second_beta + g * g * (1 - second_beta)
             size, floor, share = (each.astype(x.dtype) for each in (sizes[k], floors[k], kept))
-            return x * share - first * size / (ty.sqrt(second) + floor)
+            moved: ty.Tensor = x * share - first * size / (ty.sqrt(second) + floor)
+            return moved
 
         return update

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 import tarry as ty
@@ -12,25 +12,30 @@ from tarry.nn import Module
 NAMES_SHOWN = 5
 
 
-def named_tensors(nested: Any) -> dict[str, ty.Tensor]:
-    """The tensors in a module or a nested container, but for frozen ones and those of integers."""
-    if isinstance(nested, Iterator):
+def kept(nested: Any) -> Any:
+    """`nested`, in a form that can be walked more than once."""
+    if isinstance(nested, (Iterator, ItemsView, ValuesView)):
         pairs = list(nested)
         if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
             raise ty.DTypeError(
                 "gradients are matched to parameters by name: pass the module itself, or some of "
                 "its named_parameters()"
             )
-        nested = dict(pairs)
+        return dict(pairs)
+    return nested
+
+
+def named_tensors(nested: Any, frozen: bool = False) -> dict[str, ty.Tensor]:
+    """The tensors of floats in a module or a nested container, with the `frozen` ones or not."""
     found: dict[str, ty.Tensor] = {}
-    pending: list[tuple[tuple[Any, ...], Any]] = [((), nested)]
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), kept(nested))]
     while pending:
         path, value = pending.pop()
         name = ".".join(map(str, path))
         if not isinstance(value, ty.Tensor):
             if hasattr(value, "__array__"):
                 raise ty.DTypeError(f"{name!r} is not a Tarry tensor: convert it with ty.asarray")
-            pending += [((*path, key), child) for key, child in _children(value)][::-1]
+            pending += [((*path, key), child) for key, child in _children(value, frozen)][::-1]
         elif ty.isdtype(value.dtype, ("real floating", "complex floating")):
             if name in found:
                 raise ty.ArgumentError(f"two tensors are both called {name!r}")
@@ -38,9 +43,9 @@ def named_tensors(nested: Any) -> dict[str, ty.Tensor]:
     return found
 
 
-def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+def _children(value: Any, frozen: bool) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Module):
-        return value.named_parameters(frozen=False)
+        return value.named_parameters(frozen=frozen)
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, (list, tuple)):

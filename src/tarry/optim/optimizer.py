@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 
 import tarry as ty
 from tarry.nn import Module
-from tarry.optim.names import listing, named_tensors, working_dtype
+from tarry.optim.names import kept, listing, named_tensors, working_dtype
 
 STATE_FORMAT = "tarry.optim"
 STATE_VERSION = 1
 
-Update = Callable[[int, ty.Tensor, ty.Tensor, dict[str, ty.Tensor]], ty.Tensor]
+State = dict[str, ty.Tensor]
+Update = Callable[[int, ty.Tensor, ty.Tensor, State], ty.Tensor]
 """From a parameter's place in its group, its value, its gradient and its state to its new value."""
 
 
@@ -33,13 +34,18 @@ class Group:
     __tarry_tree__ = True
 
     def __init__(
-        self, parameters: dict[str, ty.Tensor], lr_scale: float, settings: dict[str, Any]
+        self, holder: Any, state: dict[str, State], lr_scale: float, settings: dict[str, Any]
     ) -> None:
-        self.parameters, self.lr_scale, self.settings = parameters, lr_scale, settings
-        self.state: dict[str, dict[str, ty.Tensor]] = {}
-        device = next(iter(parameters.values())).device
+        """`holder` is the module or container that has a parameter for each name in `state`."""
+        self.holder, self.state, self.lr_scale, self.settings = holder, state, lr_scale, settings
+        device = next(iter(self.parameters().values())).device
         # A count for each, since a parameter without a gradient sits a step out.
-        self.steps = ty.zeros(len(parameters), dtype=ty.int64, device=device)
+        self.steps = ty.zeros(len(state), dtype=ty.int64, device=device)
+
+    def parameters(self) -> dict[str, ty.Tensor]:
+        """Looked up anew, or a step would go on moving a tensor that has been replaced."""
+        found = named_tensors(self.holder, frozen=True)
+        return {name: x for name, x in found.items() if name in self.state}
 
 
 class Optimizer:
@@ -96,15 +102,15 @@ class Optimizer:
                 "at 0: give the full rate here, and then set optimizer.lr"
             )
         settings = self._checked({key: given.get(key, value) for key, value in defaults.items()})
-        parameters = named_tensors(given["params"])
-        if not parameters:
-            return None
-        group = Group(parameters, own / lr if lr else 1.0, settings)
-        for name, x in parameters.items():
-            slots = self._slots(x, settings)
-            # Unlike `zeros_like`, which would give equal tensors one buffer until the first step.
-            group.state[name] = {slot: ty.full_like(x, 0.0, working_dtype(x)) for slot in slots}
-        return group
+        holder = kept(given["params"])
+        # `zeros_like` would give equal tensors one buffer, and the first step another program.
+        state = {
+            name: {
+                slot: ty.full_like(x, 0.0, working_dtype(x)) for slot in self._slots(x, settings)
+            }
+            for name, x in named_tensors(holder).items()
+        }
+        return Group(holder, state, own / lr if lr else 1.0, settings) if state else None
 
     def _checked(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A group's settings as plain numbers, if they make sense."""
@@ -147,55 +153,30 @@ class Optimizer:
         >>> weights["w"].tolist()
         [0.5, 0.0]
         """
-        gradients = self._matched(grads)
+        parameters = {name: x for group in self._groups for name, x in group.parameters().items()}
+        gradients = _matched(grads, parameters)
         # Pending work may hold the old weights, which would then have to be copied. And if it
         # fails, that must be heard before they are overwritten. A trace skips both evaluations.
         ty.sync()
         for group in self._groups:
-            self._step_group(group, gradients)
+            self._step_group(group, parameters, gradients)
         ty.eval(self)
 
-    def _step_group(self, group: Group, gradients: Mapping[str, ty.Tensor]) -> None:
-        takes_part = [name in gradients for name in group.parameters]
+    def _step_group(self, group: Group, parameters: State, gradients: State) -> None:
+        takes_part = [name in gradients for name in group.state]
         if all(takes_part):
             group.steps += 1
         else:
             group.steps += ty.asarray(takes_part, ty.int64, device=group.steps.device)
         update = self._update(self._lr * group.lr_scale, group.steps, group.settings)
         # Last first, which is the order that the backward pass has their gradients ready in.
-        for place, (name, x) in reversed(list(enumerate(group.parameters.items()))):
+        for place, name in reversed(list(enumerate(group.state))):
             if name in gradients:
+                x = parameters[name]
                 value, gradient = (
                     each.astype(working_dtype(x), copy=False) for each in (x, gradients[name])
                 )
                 x[...] = update(place, value, gradient, group.state[name])
-
-    def _matched(self, grads: Any) -> dict[str, ty.Tensor]:
-        gradients = {} if isinstance(grads, Module) else named_tensors(grads)
-        if not gradients:
-            raise ty.DTypeError(
-                f"step takes gradients, as ty.grad gives them, not this {type(grads).__name__}"
-            )
-        parameters = {name: x for group in self._groups for name, x in group.parameters.items()}
-        if unknown := [name for name in gradients if name not in parameters]:
-            raise ty.ArgumentError(
-                f"this optimiser has no parameter {listing(unknown)}: it has "
-                f"{listing(parameters)}. Gradients are matched by name, so pass the module itself "
-                "when you make it. What is frozen at that time is left out"
-            )
-        for name, gradient in gradients.items():
-            x = parameters[name]
-            if gradient.shape != x.shape:
-                raise ty.ShapeError(
-                    f"the gradient of {name!r} has shape {gradient.shape}, not {x.shape}"
-                )
-            if gradient.device != x.device:
-                raise ty.DeviceError(
-                    f"{name!r} is on {x.device}, its gradient on {gradient.device}"
-                )
-            if _is_complex(gradient) and not _is_complex(x):
-                raise ty.DTypeError(f"{name!r} is real, and its gradient is complex")
-        return gradients
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot for `ty.save`: the rate, settings and state, and that of `ty.random`.
@@ -209,7 +190,7 @@ class Optimizer:
             {
                 "lr_scale": group.lr_scale,
                 "settings": dict(group.settings),
-                "names": list(group.parameters),
+                "names": list(group.state),
                 "steps": group.steps.copy(),
                 "state": {
                     name: {slot: ty.asarray(x, copy=True) for slot, x in slots.items()}
@@ -277,13 +258,13 @@ class Optimizer:
 
     def _writes(self, group: Group, saved: Mapping[str, Any]) -> list[tuple[ty.Tensor, ty.Tensor]]:
         places = {name: place for place, name in enumerate(saved["names"])}
-        if differing := sorted(places.keys() ^ group.parameters.keys()):
+        if differing := sorted(places.keys() ^ group.state.keys()):
             raise ty.ModelError(
                 f"the state is for other parameters: only one side has {listing(differing)} in "
                 "this group"
             )
         _, steps = _write(group.steps, saved["steps"], "the count of steps")
-        writes = [(group.steps, steps[[places[name] for name in group.parameters]])]
+        writes = [(group.steps, steps[[places[name] for name in group.state]])]
         for name, slots in group.state.items():
             values = saved["state"][name]
             if values.keys() != slots.keys():
@@ -297,8 +278,33 @@ class Optimizer:
         return writes
 
     def __repr__(self) -> str:
-        count = sum(len(group.parameters) for group in self._groups)
+        count = sum(len(group.state) for group in self._groups)
         return f"<{type(self).__name__} of {count} parameters>"
+
+
+def _matched(grads: Any, parameters: State) -> dict[str, ty.Tensor]:
+    gradients = {} if isinstance(grads, Module) else named_tensors(grads)
+    if not gradients:
+        raise ty.DTypeError(
+            f"step takes gradients, as ty.grad gives them, not this {type(grads).__name__}"
+        )
+    if unknown := [name for name in gradients if name not in parameters]:
+        raise ty.ArgumentError(
+            f"this optimiser has no parameter {listing(unknown)}: it has "
+            f"{listing(parameters)}. Gradients are matched by name, so pass the module itself "
+            "when you make it. What is frozen at that time is left out"
+        )
+    for name, gradient in gradients.items():
+        x = parameters[name]
+        if gradient.shape != x.shape:
+            raise ty.ShapeError(
+                f"the gradient of {name!r} has shape {gradient.shape}, not {x.shape}"
+            )
+        if gradient.device != x.device:
+            raise ty.DeviceError(f"{name!r} is on {x.device}, its gradient on {gradient.device}")
+        if _is_complex(gradient) and not _is_complex(x):
+            raise ty.DTypeError(f"{name!r} is real, and its gradient is complex")
+    return gradients
 
 
 def _is_group(value: Any) -> bool:
@@ -313,7 +319,7 @@ def _require_distinct(groups: list[Group]) -> None:
     names: set[str] = set()
     owners: dict[int, str] = {}
     for group in groups:
-        for name, x in group.parameters.items():
+        for name, x in group.parameters().items():
             if name in names:
                 raise ty.ArgumentError(
                     f"{name!r} is in two groups: name each parameter as the whole model's "

@@ -126,6 +126,16 @@ def test_each_way_to_one_tensor_is_its_own_variable(is_evaluated, mode):
     assert_close(mode(ty.grad(lambda a: ty.sum(a * x[1:])))(x[:2]), X[1:])
 
 
+def test_a_function_that_ignores_its_argument_is_warned_of(recwarn):
+    layer = nn.Linear(1, 1)
+    with pytest.warns(UserWarning, match="gradient is zero") as caught:
+        ty.grad(lambda weights: ty.sum(layer(ty.ones(1))))(dict(layer.named_parameters()))
+    assert caught[0].filename == __file__
+    for flat in (ty.stop_gradient, ty.floor, ty.grad(lambda x: x * 2), lambda x: (x > 0) * 1.0):
+        assert ty.grad(flat)(1.0).item() == 0
+    assert not recwarn
+
+
 def test_a_write_to_an_argument_is_seen_by_the_caller(mode):
     def doubling(x):
         x *= 2

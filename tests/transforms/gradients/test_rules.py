@@ -8,14 +8,18 @@ import numpy as np
 import pytest
 
 import tarry as ty
+from tarry.core.sizes import Symbol
 from tarry.frontend.declaration import REGISTRY
 from tarry.ir import primitives
 from tarry.ir.host_functions import HOST_FUNCTIONS
 from tarry.ir.primitives import Family
 from tarry.transforms.gradients.rules import HOST_RULES, RULES
+from tarry.transforms.signature import SizeHistory
 from tests.support.finite_differences import check_gradient, drawn
 
 ty.fft, ty.linalg, ty.random  # noqa: B018 (their operations are declared when they load)
+
+pytestmark = pytest.mark.filterwarnings("ignore:this gradient is zero")
 
 # They take no floats, give none, or give floats that do not depend on any.
 NO_DERIVATIVE = """
@@ -245,6 +249,21 @@ def test_each_operation_agrees_with_finite_differences(name):
 @pytest.mark.parametrize("name", list(filter(takes_complex, DIFFERENTIABLE)))
 def test_each_operation_agrees_on_complex_numbers(name):
     check_row(name, is_complex=True)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_each_operation_agrees_when_every_step_is_evaluated(name):
+    with ty.options(eager=True):
+        check_row(name, is_complex=False, order=1)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_each_operation_agrees_when_every_size_is_symbolic(name, monkeypatch):
+    def all_symbols(history, values):
+        return [Symbol(f"s{place}", hint=value) for place, value in enumerate(values)]
+
+    monkeypatch.setattr(SizeHistory, "generalise", all_symbols)
+    check_row(name, is_complex=False, order=1, transform=ty.compile)
 
 
 @pytest.mark.slow

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tarry.core import guards, tree
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError
+from tarry.core.source import PACKAGE_FOLDER, here
 from tarry.frontend import arguments, importing, record, storage
 from tarry.frontend.tensor import Tensor
 from tarry.frontend.views import fit
 from tarry.ir import build
+from tarry.ir.graph import in_order
 from tarry.ir.node import Node
-from tarry.ir.tape import Marked, Tape, tapes
+from tarry.ir.tape import Marked, Tape, remember, tapes
 from tarry.runtime.evaluate import graph_lock
 from tarry.transforms.gradients.backward import pull_back
 from tarry.transforms.gradients.variables import Variables, varies
@@ -48,10 +51,18 @@ class _Forward:
             self.leaves, self.structure = tree.flatten(returned[0] if has_aux else returned)
             self.outputs = [record.read(x) if varies(x) else None for x in self.leaves]
             with graph_lock():
-                self.tape.follow(filter(None, self.outputs))
+                remember(list(filter(None, self.outputs)))
         finally:
             _close(self.tape)
         variables.write_back(function, [*passed, kwargs])
+
+    def ignores_arguments(self) -> bool:
+        """Whether nothing on the way to the results was made from a variable, in any manner."""
+        seeds = set(self.variables.seeds)
+        if len(self.tape.definitions) > len(seeds):
+            return False
+        with graph_lock():
+            return seeds.isdisjoint(in_order(filter(None, self.outputs)))
 
     def backward(self, cotangents: Sequence[Node | None]) -> list[Node]:
         given = [(value, each) for value, each in zip(self.outputs, cotangents) if value and each]
@@ -108,6 +119,16 @@ def _require_loss(value: Any) -> None:
         )
 
 
+def _warn_of_zero() -> None:
+    source = here()
+    warnings.warn_explicit(
+        "this gradient is zero, since the function's result is not computed from the tensors that "
+        "it is given. A closure's tensors, and numbers read from a tensor, are constants",
+        UserWarning,
+        *((source.file, source.line) if source else (PACKAGE_FOLDER, 0)),
+    )
+
+
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -130,6 +151,8 @@ def value_and_grad(
         returned, variables = forward.returned, forward.variables
         value = returned[0] if has_aux else returned
         _require_loss(value)
+        if forward.ignores_arguments():
+            _warn_of_zero()
         cotangents = forward.backward([build.constant(1, (), value.dtype)])
         del forward  # The tape holds every intermediate, and would have them all stored.
         # Computed apart, the value would leave the gradient to repeat its work or to store it.

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from tarry.core import guards, sizes
 from tarry.core.dtypes import DType
 from tarry.core.sizes import Shape
+from tarry.frontend.views import fit
 from tarry.ir import build, primitives
 from tarry.ir.term import Term
 from tarry.transforms.gradients import terms
@@ -104,6 +105,13 @@ def _inv(step: Step, results: Sequence[Term], given: Sequence[Any]) -> Cotangent
     return [-product(adjoint, product(given[0], adjoint))]
 
 
+def _unbroadcast(x: Term, shape: Shape) -> Term:
+    """NumPy does the broadcasting here, so an axis that stretches may have a symbol for its 1."""
+    pairs = zip(shape, x.node.shape[len(x.node.shape) - len(shape) :])
+    own = tuple([wide if guards.equal(size, wide) else 1 for size, wide in pairs])
+    return Term(fit(terms.summed_to(x, own).node, shape))
+
+
 def _solve(step: Step, results: Sequence[Term], given: Sequence[Any]) -> Cotangents:
     (matrix, right), (solution,), (g,) = step.operands, results, given
     shape = right.node.shape
@@ -112,8 +120,8 @@ def _solve(step: Step, results: Sequence[Term], given: Sequence[Any]) -> Cotange
         solution, g = (terms.reshaped(x, (*x.node.shape, 1)) for x in (solution, g))
     by_right = _solved(_adjoint(matrix), g)
     return [
-        terms.summed_to(-product(by_right, _adjoint(solution)), matrix.node.shape),
-        terms.reshaped(terms.summed_to(by_right, shape), right.node.shape),
+        _unbroadcast(-product(by_right, _adjoint(solution)), matrix.node.shape),
+        terms.reshaped(_unbroadcast(by_right, shape), right.node.shape),
     ]
 
 
