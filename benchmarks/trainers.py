@@ -292,13 +292,14 @@ class Runner:
         self._turn += 1
         return self._trainer.step(*self._batches[(self._turn - 1) % len(self._batches)])
 
-    def first_steps(self) -> tuple[float, list[float], int | None]:
-        """Seconds for the first step, each batch's loss, and the most bytes since the start."""
+    def first_steps(self) -> dict[str, Any]:
+        """One step on each batch."""
         start = time.perf_counter()
         losses = [self._step()]
-        seconds = time.perf_counter() - start
+        first = {"first_call": time.perf_counter() - start, "first_peak_bytes": self._peak.growth()}
+        Peak()  # It forgets the highest point so far. The growth is still from before the model.
         losses += [self._step() for _ in self._batches[1:]]
-        return seconds, losses, self._peak.growth()
+        return first | {"losses": losses, "peak_bytes": self._peak.growth()}
 
     def round(self, duration: float) -> float:
         return median_call(self._step, (), duration)

@@ -6,8 +6,9 @@ the model and the loss. JAX compiles the whole step, donates its state and uses 
 Each library has a process for each model, which is stopped while another is timed. A time is the
 median over the rounds of each round's median step.
 
-Memory is how far the resident set rises while the model is built and takes its first 20 steps. It
-counts weights, optimiser state, activations and compiling, but not loading the library.
+Memory is the highest resident set, over what it was with the library loaded and no model. It counts
+weights, optimiser state, activations, code and whatever a compiler keeps. It is taken up to the end
+of the first step, and again over steps 2 to 20, once the allocator has given back what is free.
 
 All start from the same weights and see the same batches. A library whose first 20 losses do not
 follow those of PyTorch eager has no time, and the exit status is 1.
@@ -34,25 +35,16 @@ CASES = {"mlp": Mlp(), "transformer": Transformer()}
 
 def measure(rivals: Rivals, rounds: int) -> Report:
     first = {name: answer for name, [answer] in rivals.ask("first_steps").items()}
-    errors = {
-        name: float(np.abs(np.subtract(losses, first[EAGER][1])).max()) if EAGER in first else None
-        for name, (_, losses, _) in first.items()
-    }
-    for name, error in errors.items():
-        if error is None:
+    for name, found in first.items():
+        if EAGER not in first:
             rivals.fail(name, f"its losses could not be checked without {EAGER}")
-        elif not error <= TOLERANCE:
-            rivals.fail(
-                name, f"its losses are out by {error:.1e}, where {TOLERANCE:.0e} is allowed"
-            )
+            continue
+        error = float(np.abs(np.subtract(found["losses"], first[EAGER]["losses"])).max())
+        found["error"] = error
+        if not error <= TOLERANCE:
+            rivals.fail(name, f"a loss is out by {error:.1e}, where {TOLERANCE:.0e} is allowed")
     return {
-        name: {
-            "median": statistics.median(times),
-            "rounds": times,
-            "first_call": first[name][0],
-            "peak_bytes": first[name][2],
-            "error": errors[name],
-        }
+        name: first[name] | {"median": statistics.median(times), "rounds": times}
         for name, times in rivals.ask("round", ROUND_SECONDS, rounds=rounds).items()
     }
 
@@ -93,10 +85,11 @@ def render(results: Report) -> list[str]:
     ]
     return [
         table("An AdamW step, ms", ["", *names, f"{COMPILED} vs the fastest peer"], warm),
+        table("Peak memory in training, MB", ["", *names], rows("peak_bytes", 1e-6)),
         table(
-            f"Peak memory of building the model and {CHECKED_STEPS} steps, MB",
+            "Peak memory up to the end of the first step, with compiling, MB",
             ["", *names],
-            rows("peak_bytes", 1e-6),
+            rows("first_peak_bytes", 1e-6),
         ),
         table(
             "The first step, from empty caches, ms",

@@ -12,8 +12,11 @@ class Canned:
         self.failures[name] = reason
 
     def ask(self, method, *arguments, rounds=1):
+        first = {"first_call": 1.0, "first_peak_bytes": 10**7, "peak_bytes": 10**6}
         return {
-            name: [(1.0, losses, 10**6)] if method == "first_steps" else [0.002 * place] * rounds
+            name: [first | {"losses": losses}]
+            if method == "first_steps"
+            else [0.002 * place] * rounds
             for place, (name, losses) in enumerate(self.losses.items(), 1)
             if name not in self.failures
         }

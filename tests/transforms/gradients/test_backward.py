@@ -1,6 +1,5 @@
 """The backward pass on random programs, and the graphs that it records."""
 
-import itertools
 import re
 from unittest import mock
 
@@ -19,9 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:this gradient is zero")
 
 def random_function(seed, scale):
     """A program with views, writes and reads, as a function of its floats, all in float64."""
-    programs = (generate(seed + 1000 * k, scale, length=16, rough=True) for k in itertools.count())
-    program = next(each for each in programs if any("float" in x.dtype for x in each.calls[0]))
-    names = {}
+    program, names = generate(seed, scale, length=16, rough=True), {}
     exec(re.sub("float(16|32)", "float64", program.source()), names)
     rng, given = np.random.default_rng(seed), [each.array() for each in program.calls[0]]
     varied = [k for k, array in enumerate(given) if array.dtype.kind == "f"]
@@ -32,10 +29,13 @@ def random_function(seed, scale):
             tensors[k] = x.copy()
         log = mock.Mock(see=ty.eval, hold=ty.eval, near=ty.eval)
         results = names["program"](ty, log, *tensors)
-        # Beside a NaN or a huge number, a small difference would not show.
-        return [ty.where(abs(y) < 1e3, y, 0) for y in results if y.dtype.is_float]
+        return [y for y in results if y.dtype.is_float]
 
-    return function, [rng.normal(size=given[k].shape) for k in varied]
+    arrays = [rng.normal(size=given[k].shape) for k in varied]
+    # Beside a NaN or a huge number, a small difference would not show.
+    if arrays and all(ty.all(abs(y) < 1e4) for y in function(*map(ty.asarray, arrays))):
+        return function, arrays
+    return random_function(seed + 1000, scale)
 
 
 def seeds(quick, slow):
