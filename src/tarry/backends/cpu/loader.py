@@ -2,6 +2,7 @@
 
 Object code is stored under a hash of its IR. Generating that IR costs a fifth as much as compiling
 it, so a second entry leads to the first from a hash of the record and of the generator's source.
+That hash cannot see a constant that is patched at run time: such a test needs a store of its own.
 """
 
 from __future__ import annotations
