@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from tarry.core.errors import DeviceError
@@ -10,11 +11,14 @@ from tarry.core.errors import DeviceError
 class Device:
     """Where values are computed. There is one instance of each, which its name gives.
 
+    "xla" is jax's default platform, and "xla:cpu", "xla:gpu" or "xla:tpu" is that one.
+
     >>> ty.zeros(2, device="cpu").device is ty.Device("cpu")
     True
     """
 
-    __slots__ = ("kind",)
+    __slots__ = ("_name", "kind")
+    _name: str
     kind: str
 
     def __new__(cls, kind: Device | str) -> Device:
@@ -27,27 +31,40 @@ class Device:
     def of(device: Device | str) -> Device:
         if isinstance(device, Device):
             return device
-        if isinstance(device, str) and device in BY_NAME:
-            return BY_NAME[device]
-        known = " and ".join(map(repr, BY_NAME))
-        raise DeviceError(f"there is no device {device!r}: the devices are {known}")
+        if isinstance(device, str):
+            if device in BY_NAME:
+                return BY_NAME[device]
+            if _XLA_NAME.fullmatch(device):
+                return _of_xla.setdefault(device, _created(device))
+        known = ", ".join(map(repr, BY_NAME))
+        raise DeviceError(
+            f"there is no device {device!r}: the devices are {known}, and 'xla' with or without "
+            "a platform, as in 'xla:cpu'"
+        )
 
     def __str__(self) -> str:
-        return self.kind
+        return self._name
 
     def __repr__(self) -> str:
-        return f"Device({self.kind!r})"
+        return f"Device({self._name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Device.of, (self.kind,)
+        return Device.of, (self._name,)
 
 
-def _created(kind: str) -> Device:
+def _created(name: str) -> Device:
     device = object.__new__(Device)
-    object.__setattr__(device, "kind", kind)
+    object.__setattr__(device, "_name", name)
+    object.__setattr__(device, "kind", name.partition(":")[0])
     return device
 
 
 CPU = _created("cpu")
 REFERENCE = _created("reference")
 BY_NAME = {device.kind: device for device in (CPU, REFERENCE)}
+"""The devices that every installation has."""
+
+# Which platforms there are is for jax to say, when one is first used.
+_XLA_NAME = re.compile("xla(:[a-z][a-z0-9_]*)?")
+XLA = _created("xla")
+_of_xla = {"xla": XLA}

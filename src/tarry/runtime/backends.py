@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from tarry.backends.protocol import Backend
 from tarry.core.device import Device
+from tarry.core.errors import DeviceError
 from tarry.ir.graph import Graph
 from tarry.ir.verify import verify
 from tarry.passes.native import to_native
 from tarry.passes.simplify import simplify
 
+if TYPE_CHECKING:
+    from tarry.backends.xla.backend import XlaBackend
+
 # The imports below are deferred: a back end brings its compiler, and `import tarry` must be quick.
 
 
-def _cpu() -> Backend:
+def _cpu(device: Device) -> Backend:
     from tarry.backends.cpu.backend import CpuBackend
     from tarry.runtime.disk_cache import DiskCache, default_folder
 
     return CpuBackend(DiskCache(default_folder()))
 
 
-def _reference() -> Backend:
+def _reference(device: Device) -> Backend:
     from tarry.backends.reference.backend import ReferenceBackend
 
     return ReferenceBackend()
+
+
+def _xla(device: Device) -> Backend:
+    if importlib.util.find_spec("jax") is None:
+        raise DeviceError(
+            f"the device {device} needs jax, which is not installed: pip install 'tarry[xla]'"
+        )
+    from tarry.backends.xla.backend import XlaBackend
+
+    return XlaBackend(device)
 
 
 def identity_checker(
@@ -40,7 +55,7 @@ def identity_checker(
 
 
 class Kind(NamedTuple):
-    make: Callable[[], Backend]
+    make: Callable[[Device], Backend]
     stages: tuple[str, ...]
     """What its back end can explain."""
     passes: tuple[Callable[[Graph], Graph], ...] = ()
@@ -50,16 +65,21 @@ class Kind(NamedTuple):
 KINDS = {
     "cpu": Kind(_cpu, ("kernels", "html", "llvm", "asm"), passes=(to_native,)),
     "reference": Kind(_reference, ()),
+    "xla": Kind(_xla, ("stablehlo", "hlo")),
 }
 
 _made: dict[str, Backend] = {}
 
 
 def backend_for(device: Device) -> Backend:
-    if device.kind not in _made:
+    if (name := str(device)) not in _made:
         # Threads that race here all go on with the one that was stored first.
-        _made.setdefault(device.kind, KINDS[device.kind].make())
-    return _made[device.kind]
+        _made.setdefault(name, KINDS[device.kind].make(device))
+    return _made[name]
+
+
+def xla_backend(device: Device) -> XlaBackend:
+    return cast("XlaBackend", backend_for(device))
 
 
 def lower(graph: Graph, device: Device) -> Graph:

@@ -1,0 +1,195 @@
+"""Running a graph: XLA compiles it anew for each set of extents and shardings that it meets."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+
+from tarry.backends.xla import buffers, partitioning
+from tarry.backends.xla.buffers import Layout, XlaBuffer
+from tarry.backends.xla.compilation import Compilation
+from tarry.backends.xla.devices import Platform
+from tarry.backends.xla.numbers import Numbers
+from tarry.core import dtypes, processes, sizes
+from tarry.core.buffer import Buffer
+from tarry.core.errors import DeviceError, EvaluationError
+from tarry.core.metrics import counters
+from tarry.core.sizes import Symbol
+from tarry.ir.graph import Graph
+from tarry.ir.node import Node
+from tarry.ir.primitives import PARAMETER
+
+# The compilations that one graph keeps.
+MOST_COMPILATIONS = 256
+
+
+class Plan(NamedTuple):
+    """Unrelated values may be computed together, and one compilation runs on one set of devices."""
+
+    parts: list[Part]
+    refusals: dict[Node, str]
+    """The outputs that would need two sets."""
+
+
+class XlaProgram:
+    def __init__(self, graph: Graph, donated: frozenset[int], platform: Platform) -> None:
+        self._graph, self._donated, self._platform = graph, donated, platform
+        self._parameters = {n.payload: n for n in graph.nodes if n.primitive is PARAMETER}
+        self._numbers = Numbers(graph)
+        self._by_arguments: dict[Hashable, Plan] = {}
+        self._by_needs: dict[Hashable, Plan] = {}
+        self._last: Plan | None = None
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        scalars: Sequence[float],
+        sizes: Mapping[Symbol, int],
+        timings: list[tuple[int, int]] | None = None,
+    ) -> list[Buffer]:
+        layouts = [getattr(inputs[position], "layout", None) for position in self._parameters]
+        key = (self._numbers.key(sizes), *layouts)
+        results: dict[Node, Buffer] = {}
+        with _translated_errors():
+            plan = self._by_arguments.get(key) or self._plan(key, layouts, sizes)
+            self._last, start = plan, time.perf_counter_ns()
+            for part in plan.parts:
+                results.update(zip(part.outputs, part.run(inputs, scalars, sizes)))
+        if timings is not None:
+            timings.append((start, time.perf_counter_ns()))
+        for node, reason in plan.refusals.items():
+            results[node] = failed = Buffer(0, self._whole(node, sizes).nbytes, None)
+            failed.error = DeviceError(reason, source=node.source or ...)
+        return [results[node] for node in self._graph.outputs]
+
+    def last_text(self, stage: str) -> str | None:
+        """What the latest run ran, which depends on how its inputs were sharded."""
+        return self._last and "\n\n".join(part.compilation.text(stage) for part in self._last.parts)
+
+    def text(self, stage: str, symbols: Mapping[Symbol, int]) -> str:
+        """What would run for inputs that are not sharded."""
+        inputs = {k: self._whole(node, symbols) for k, node in self._parameters.items()}
+        return "\n\n".join(
+            part.compilation.text(stage) for part in self._cut(inputs, symbols).parts
+        )
+
+    def _whole(self, node: Node, symbols: Mapping[Symbol, int]) -> Layout:
+        shape = tuple(sizes.evaluate(extent, symbols) for extent in node.shape)
+        return Layout.of(self._platform, shape, node.dtype)
+
+    def _plan(
+        self, key: tuple[Any, ...], layouts: Sequence[Layout | None], symbols: Mapping[Symbol, int]
+    ) -> Plan:
+        # Whether a whole value is on the host or on some devices makes no other program.
+        inputs = {
+            position: given
+            if given and given.platform is self._platform and given.is_spread
+            else self._whole(node, symbols)
+            for (position, node), given in zip(self._parameters.items(), layouts)
+        }
+        needs = (key[0], *inputs.values())
+        if (plan := self._by_needs.get(needs)) is None:
+            plan = self._cut(inputs, symbols)
+            for part in plan.parts:
+                part.compilation.compile()
+        for cache, its_key in ((self._by_needs, needs), (self._by_arguments, key)):
+            for oldest in list(cache)[: 1 - MOST_COMPILATIONS]:
+                cache.pop(oldest, None)
+            cache[its_key] = plan
+        return plan
+
+    def _cut(self, inputs: Mapping[int, Layout], symbols: Mapping[Symbol, int]) -> Plan:
+        places = partitioning.places_in(self._graph, inputs)
+        groups: dict[int, list[Node]] = {}
+        refusals = {}
+        for node in dict.fromkeys(self._graph.outputs):
+            meshes = sorted(places[node].meshes, key=lambda mesh: mesh.size)
+            if meshes and meshes[0].size != meshes[-1].size:
+                refusals[node] = (
+                    f"this depends on tensors over {meshes[0]} and over {meshes[-1]}, and one "
+                    "program runs on one set of devices: evaluate one, and move it with ty.shard"
+                )
+            else:
+                groups.setdefault(meshes[0].size if meshes else 0, []).append(node)
+        if len(groups) > 1 and 0 in groups:
+            whole = groups.pop(0)
+            groups[max(groups)] += whole
+        donated = self._donated if len(groups) == 1 else frozenset()
+        parts = [
+            Part(outputs, Compilation(Graph.of(outputs), inputs, symbols, donated, self._platform))
+            for outputs in groups.values()
+        ]
+        return Plan(parts, refusals)
+
+
+class Part:
+    def __init__(self, outputs: list[Node], compilation: Compilation) -> None:
+        self.outputs, self.compilation = outputs, compilation
+        self._sent: list[tuple[bytes, Any]] = [(b"", None)] * len(compilation.numbers.types())
+        """The last numbers, which are often the next, and their arrays on the devices."""
+
+    def run(
+        self, inputs: Sequence[Buffer], scalars: Sequence[float], symbols: Mapping[Symbol, int]
+    ) -> list[XlaBuffer]:
+        compilation = self.compilation
+        given: list[Any] = [inputs[position] for position in compilation.positions]
+        for place, layout in enumerate(compilation.input_layouts):
+            if getattr(given[place], "layout", None) is not layout:
+                given[place] = _placed(given[place], layout, place in compilation.donated)
+        arrays = [buffer.jax_array for buffer in given]
+        if self._sent:
+            arrays += self._numbers(scalars, symbols)
+        if compilation.label:
+            processes.arrive(compilation.label)
+        allocated = compilation.output_bytes
+        if compilation.donated:
+            lost = EvaluationError(
+                "this value was given up to an update that did not finish", source=None
+            )
+            for place in compilation.donated:
+                allocated -= given[place].nbytes
+                given[place].release(lost)
+        with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
+            results = compilation.executable(*arrays)
+        # Waiting puts a failure at the line that caused it, and makes `eval` mean what it says.
+        jax.block_until_ready(results)  # type: ignore[no-untyped-call]
+        counters.kernels_run += 1
+        counters.bytes_allocated += max(allocated, 0)
+        return list(map(XlaBuffer, results, compilation.output_layouts))
+
+    def _numbers(self, scalars: Sequence[float], symbols: Mapping[Symbol, int]) -> list[Any]:
+        compilation, arrays = self.compilation, []
+        for place, numbers in enumerate(compilation.numbers.packed(scalars, symbols)):
+            encoded, array = self._sent[place]
+            if encoded != numbers.tobytes():
+                dtype = dtypes.named(numbers.dtype.name)
+                layout = Layout.of(compilation.platform, numbers.shape, dtype, compilation.mesh)
+                array = buffers.upload(layout, numbers.__getitem__).jax_array
+                self._sent[place] = numbers.tobytes(), array
+            arrays.append(array)
+        return arrays
+
+
+def _placed(buffer: Buffer, layout: Layout, is_donated: bool) -> XlaBuffer:
+    """An input that is elsewhere, where a program wants it. A weight makes the trip once."""
+    if not buffer.is_owned:
+        return buffers.converted(buffer, layout)
+    kept = buffer.derived = buffer.derived or {}
+    placed: XlaBuffer = kept.pop(layout, None) or buffers.converted(buffer, layout)
+    if not is_donated:
+        kept[layout] = placed
+    return placed
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            raise MemoryError(str(error)) from None
+        raise EvaluationError(f"XLA could not run this computation: {error}") from None
