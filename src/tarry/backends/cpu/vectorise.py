@@ -37,6 +37,8 @@ CHAINS = 8
 SHORT_FOLD = 16
 # Instructions to combine the lanes of one accumulator.
 HORIZONTAL_COST = 8
+# Elements that are likely to come from memory rather than from a cache.
+UNCACHED_ELEMENTS = 1 << 20
 # Vectors in a block of a fold that is unrolled whole.
 MOST_BLOCK_VECTORS = 8
 # Instructions in a loop body beyond which the processor overlaps too few trips by itself.
@@ -171,6 +173,12 @@ def _has_blocks(fold: Fold) -> bool:
         isinstance(term, Load) and last not in term.variables and term.variables & set(outer)
         for term in in_order(fold.operands)
     )
+
+
+def _is_one_stream(fold: Fold) -> bool:
+    """Whether the fold reads just one array from memory."""
+    loads = (term for term in in_order(fold.operands) if isinstance(term, Load))
+    return sum(trips(load.variables) >= UNCACHED_ELEMENTS for load in loads) == 1
 
 
 def _shares(fold: Fold, loop: Variable) -> bool:
@@ -332,8 +340,8 @@ class Nest:
         chains = trips(fold.variables & self._unrolled) * len(fold.operands)
         parent = self._home(fold.variables)
         is_free = parent is self._innermost and parent not in self._fixed
-        if parent is not None and is_free and _shares(fold, parent):
-            # Rows taken together share loads. Side by side they would be one ragged stream.
+        if parent is not None and is_free and (_shares(fold, parent) or _is_one_stream(fold)):
+            # Rows taken together share loads, and if they lie far apart each is a stream.
             rows = self._copies(parent, max(2, STREAMS // chains))
             self.layouts[parent] = layout_of(parent, 1, rows)._replace(is_spread=rows > 1)
             chains *= rows
