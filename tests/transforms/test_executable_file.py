@@ -67,7 +67,9 @@ def test_it_runs_in_a_process_without_the_source_and_compiles_nothing_there(path
 
 
 def test_every_primitive_has_a_file_form_that_is_documented():
-    assert file_form.ATTRIBUTES.keys() == primitives.BY_NAME.keys() - {"data"}
+    families = {name: each.family for name, each in primitives.BY_NAME.items()}
+    saved = {name for name, family in families.items() if family is not primitives.Family.PLACEMENT}
+    assert file_form.ATTRIBUTES.keys() == saved - {"data"}
     text = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
     for name, fields in file_form.ATTRIBUTES.items():
         assert all(f"`{word}`" in text for word in (name, *fields))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tarry.core import dtypes, sizes
 from tarry.core.dtypes import DType
+from tarry.core.errors import TraceError
 from tarry.core.sizes import Atom, Expression, Operation, Shape, Size, Symbol
 from tarry.ir import primitives
 from tarry.ir.attributes import symbols_in
@@ -104,6 +105,12 @@ class Writer:
         places = {node: place for place, node in enumerate(graph.nodes)}
         nodes = []
         for node in graph.nodes:
+            if node.primitive.family is Family.PLACEMENT:
+                raise TraceError(
+                    "cannot save a function that shards tensors, since a file names no devices: "
+                    "save it without ty.shard and ty.shard_map, and shard what you pass to it",
+                    source=node.source or ...,
+                )
             entry = {
                 "op": node.primitive.name,
                 "of": [places[operand] for operand in node.operands],

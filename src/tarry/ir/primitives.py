@@ -39,6 +39,8 @@ class Family(Enum):
     """Passes its operand through, and fails whatever depends on it if a condition is broken."""
     HOST = auto()
     """Python runs it between two programs, so no back end sees it."""
+    PLACEMENT = auto()
+    """Says which devices have a value, or passes it between them. Only `xla` sees it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -172,3 +174,13 @@ CHECK_INDEX = _define("check_index", Family.CHECK, 1)
 HOST_CALL = _define("host_call", Family.HOST, None)
 HOST_RESULT = _define("host_result", Family.HOST, 1)
 MEASURE = _define("measure", Family.HOST, 1)
+
+# Their constructors are in `ir.placement`.
+SHARD = _define("shard", Family.PLACEMENT, 1)
+SHARD_LIKE = _define("shard_like", Family.PLACEMENT, 2)
+TO_LOCAL = _define("to_local", Family.PLACEMENT, 1)
+TO_GLOBAL = _define("to_global", Family.PLACEMENT, 1)
+SHARD_INDEX = _define("shard_index", Family.PLACEMENT, 0, (dtypes.int64,))
+ALL_REDUCE = _define("all_reduce", Family.PLACEMENT, 1)
+ALL_GATHER = _define("all_gather", Family.PLACEMENT, 1)
+REDUCE_SCATTER = _define("reduce_scatter", Family.PLACEMENT, 1, NUMBERS)

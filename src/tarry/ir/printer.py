@@ -21,6 +21,10 @@ _ATTRIBUTE_NAMES = {
     primitives.CHECK_INDEX: ("extent", "axis"),
     primitives.HOST_CALL: ("function", "settings"),
     primitives.HOST_RESULT: ("start",),
+    primitives.SHARD_INDEX: ("mesh", "along"),
+    primitives.ALL_REDUCE: ("mesh", "along", "reduction"),
+    primitives.ALL_GATHER: ("mesh", "along", "axis"),
+    primitives.REDUCE_SCATTER: ("mesh", "along", "axis"),
 }
 
 
@@ -55,5 +59,6 @@ def _format_node(node: Node, names: dict[Node, str], recorded: bool) -> str:
         labels = _ATTRIBUTE_NAMES[node.primitive]
         arguments += [f"{label}={value}" for label, value in zip(labels, node.attributes)]
     else:
-        arguments += map(str, node.attributes)
+        # A sharding goes on to draw itself.
+        arguments += [str(each).partition("\n")[0] for each in node.attributes]
     return f"{names[node]}: {format_type(node)} = {node.primitive}({', '.join(arguments)})"

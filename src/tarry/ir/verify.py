@@ -10,9 +10,11 @@ from collections.abc import Callable, Sequence
 
 from tarry.core import sizes
 from tarry.core.buffer import Buffer
+from tarry.core.device import Device
 from tarry.core.dtypes import DType, bool_, int64, uint8
+from tarry.core.mesh import Mesh, Sharding
 from tarry.core.sizes import Shape, Size
-from tarry.ir import primitives
+from tarry.ir import placement, primitives
 from tarry.ir.combiners import Combiner
 from tarry.ir.graph import Graph
 from tarry.ir.host_functions import HOST_FUNCTIONS
@@ -342,6 +344,50 @@ def _measure(node: Node) -> None:
     _require(isinstance(symbol, sizes.Symbol), "it has no symbol")
 
 
+def _shard(node: Node) -> None:
+    _elementwise(node)
+    (where,) = node.attributes
+    if not isinstance(where, Device):
+        _require_sharding(node)
+
+
+def _require_sharding(node: Node) -> None:
+    (sharding,) = node.attributes
+    _require(isinstance(sharding, Sharding), "it has no sharding")
+    _require(len(sharding.spec) == len(node.shape), "its sharding has another rank")
+
+
+def _require_tiles(node: Node, whole: Node, tile: Node) -> None:
+    _require_sharding(node)
+    _require_dtype(whole, tile)
+    _require(len(tile.shape) == len(whole.shape), "the ranks differ")
+    _require_shape(whole.shape, placement.to_global(tile, *node.attributes).shape)
+
+
+def _require_mesh_axes(node: Node) -> None:
+    mesh, names = node.attributes[:2]
+    _require(isinstance(mesh, Mesh), "it has no mesh")
+    _require(0 < len(names) == len(mesh.axes.keys() & names), "it has no distinct axes of its mesh")
+
+
+def _shard_index(node: Node) -> None:
+    _require_mesh_axes(node)
+    _require(node.dtype is int64 and node.shape == (), "it is not one int64")
+
+
+def _all_reduce(node: Node) -> None:
+    _require_mesh_axes(node)
+    _elementwise(node)
+    _require(node.attributes[2] in placement.REDUCTIONS, "there is no such reduction")
+
+
+def _require_gathered(node: Node, whole: Node, part: Node) -> None:
+    _require_mesh_axes(node)
+    _require_dtype(whole, part)
+    _require_axes(node.attributes[2:], len(part.shape))
+    _require_shape(whole.shape, placement.all_gather(part, *node.attributes).shape)
+
+
 RULES: dict[Primitive, Callable[[Node], None]] = {
     **{
         primitive: _elementwise
@@ -378,4 +424,12 @@ RULES: dict[Primitive, Callable[[Node], None]] = {
     primitives.HOST_CALL: _host_call,
     primitives.HOST_RESULT: _host_result,
     primitives.MEASURE: _measure,
+    primitives.SHARD: _shard,
+    primitives.SHARD_LIKE: _elementwise,
+    primitives.TO_LOCAL: lambda node: _require_tiles(node, node.operands[0], node),
+    primitives.TO_GLOBAL: lambda node: _require_tiles(node, node, node.operands[0]),
+    primitives.SHARD_INDEX: _shard_index,
+    primitives.ALL_REDUCE: _all_reduce,
+    primitives.ALL_GATHER: lambda node: _require_gathered(node, node, node.operands[0]),
+    primitives.REDUCE_SCATTER: lambda node: _require_gathered(node, node.operands[0], node),
 }

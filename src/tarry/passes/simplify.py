@@ -56,7 +56,7 @@ def _step(node: Node) -> Node:
     """`node`, an earlier node, or one new node whose operands are earlier nodes."""
     if not node.operands:
         return node
-    if 0 in node.shape:
+    if 0 in node.shape and node.primitive not in (primitives.SHARD, primitives.SHARD_LIKE):
         return build.constant(0, node.shape, node.dtype)
     first = node.operands[0]
     is_fill = first.primitive is primitives.CONSTANT or first.primitive is primitives.SIZE

@@ -45,6 +45,7 @@ def edges(dtype):
 
 def test_every_primitive_that_reaches_a_back_end_has_a_rule():
     others = {each for each in primitives.BY_NAME.values() if each.family is not Family.ELEMENTWISE}
+    others -= {each for each in others if each.family is Family.PLACEMENT}  # These run on xla.
     assert others - backend.RULES.keys() == {
         primitives.DATA,
         primitives.CHECK_INDEX,
