@@ -70,6 +70,12 @@ class Buffer:
         assert array.flags.c_contiguous and array.flags.aligned
         return Buffer(array.ctypes.data, array.nbytes, array)
 
+    def copy(self) -> Buffer:
+        """A new buffer with the same contents, in the same kind of memory."""
+        copy = Buffer.allocate(self.nbytes)
+        np.asarray(copy)[...] = np.asarray(self)
+        return copy
+
     def surrender(self, error: Exception) -> Buffer:
         """Move the memory to a new buffer. Reading this one raises `error` from now on."""
         # Written out, since a training step does this to every one of its tensors.

@@ -12,7 +12,7 @@ from tarry.core.dtypes import ALL, DType
 from tarry.core.errors import ArgumentError, DTypeError
 from tarry.core.options import current
 from tarry.core.promotion import Operand, Tier
-from tarry.frontend import arguments, broadcasting, importing, reading, record
+from tarry.frontend import arguments, broadcasting, importing, reading, record, shards
 from tarry.frontend.arguments import DeviceLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.tensor import Tensor
@@ -33,7 +33,7 @@ def copy_of(x: Tensor, dtype: DType, storage_dtype: DType, device: Device) -> Te
     """A copy in the same memory order, seen as one dtype and stored as another."""
     if device is not x.device:
         # What was recorded for one device is computed there.
-        reading.settled(x, "move a tensor to another device")
+        x = shards.on_host(x, reading.settled(x, "move a tensor to another device"))
     order = broadcasting.order_of([x], x.ndim)
     node = broadcasting.stored_in(x, x._shape, order)
     if node.dtype is not storage_dtype:

@@ -15,7 +15,8 @@ def explain(x: Any, stage: str = "kernels") -> str:
     """How a pending tensor, a container of them or a compiled function is computed. Nothing runs.
 
     The stages are "trace" (as recorded), "ir" (simplified), "kernels", "html" (the kernels as a
-    page with a picture), "llvm" and "asm". A notebook shows "kernels" as that picture.
+    page with a picture), "llvm" and "asm". A notebook shows "kernels" as that picture. With jax
+    there is "stablehlo", and on `xla` also "hlo": what each device runs, collectives included.
 
     >>> "exp" in ty.explain(ty.exp(ty.asarray([1.0, 2.0])), "trace")
     True
@@ -24,6 +25,8 @@ def explain(x: Any, stage: str = "kernels") -> str:
         program = x._last_program()
         if program is None:
             raise ArgumentError("this function has not run a program yet: call it once first")
+        if text := program.last_text(stage):
+            return explanations.Explanation(text)
         return explanations.explain_job(program.job, stage)
     tensors = tensors_in([x])
     if not tensors:

@@ -36,6 +36,7 @@ from tarry.frontend.views import Step, View, Window
 from tarry.ir import build
 from tarry.ir.node import Node
 from tarry.ir.primitives import CONVERT, PARAMETER
+from tarry.runtime.placement import written_with_kept_sharding
 
 _new = object.__new__
 
@@ -179,6 +180,14 @@ def writable(x: Tensor) -> Storage:
     return resolve(x._storage)
 
 
+def _replace(storage: Storage, value: Node) -> None:
+    value = build.reshape(value, storage.node.shape)
+    if storage.device.kind == "xla":
+        improvise()
+        value = written_with_kept_sharding(value, storage.node)
+    storage.node = value
+
+
 def _note_write(storage: Storage) -> None:
     options = current()
     if options.capture_source and storage.node.source is None:
@@ -200,7 +209,7 @@ def write(x: Tensor, value: Callable[[], Node]) -> None:
         overwrite(array_on(memory, x), value(), storage.device)
         return
     narrowed = convert(value(), storage.node.dtype)
-    storage.node = build.reshape(views.write(base_of(x), x._view, narrowed), storage.node.shape)
+    _replace(storage, views.write(base_of(x), x._view, narrowed))
     del narrowed
     _note_write(storage)
 
@@ -212,7 +221,7 @@ def update(x: Tensor, change: Callable[[Node, View], Node]) -> None:
         # What lies outside the view may be another tensor's, or another thread's.
         write(x, lambda: change(stored(x), ()))
         return
-    storage.node = build.reshape(change(base_of(x), x._view), storage.node.shape)
+    _replace(storage, change(base_of(x), x._view))
     _note_write(storage)
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tarry.core import dtypes, guards
 from tarry.core.buffer import Buffer
+from tarry.core.device_buffer import DeviceBuffer
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError, ExchangeError, TraceError
 from tarry.core.source import here
@@ -220,7 +221,8 @@ def _exported(cell: Storage) -> NDArray[Any]:
             loan = cell.sharing.export()
         if memory is None or loan is None:
             # Pending readers, copies and snapshots keep the old memory.
-            if cell.memory is None and not is_sole_holder(cell.node):
+            is_remote = cell.memory is None and isinstance(cell.node.payload, DeviceBuffer)
+            if is_remote or (cell.memory is None and not is_sole_holder(cell.node)):
                 storage.detach(cell)
             node = cell.node
             node.payload.derived = None
@@ -233,6 +235,8 @@ def _exported(cell: Storage) -> NDArray[Any]:
 def _reason_to_copy(x: Tensor) -> str | None:
     if x.storage_dtype is not x.dtype:
         return f"it is stored as {x.storage_dtype}"
+    if x.device.kind == "xla" and x._storage.memory is None:
+        return f"it is on {x.device}"
     # DLPack gives a consumer no way to say which strides it takes, so these two are known by their
     # files. JAX refuses gaps, and a negative stride makes PyTorch abort the process.
     caller, layout = here(), record.layout_of(x)

@@ -25,7 +25,9 @@ from tarry.frontend.views import View, inverse
 from tarry.ir import primitives
 
 if TYPE_CHECKING:
+    from tarry.core.mesh import Sharding
     from tarry.frontend.arguments import Axes, Axis, DeviceLike, Operand
+    from tarry.frontend.shards import Shard
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -102,6 +104,16 @@ class Tensor:
     def device(self) -> Device:
         """Where the values are computed."""
         return self._storage.device
+
+    @property
+    def sharding(self) -> Sharding | None:
+        """How it is spread over a mesh, if it is. Where that is inferred, asking evaluates it."""
+        return shards.sharding_of(self)
+
+    @property
+    def local_shards(self) -> list[Shard]:
+        """The part that each of this process's devices holds. With no sharding there is one."""
+        return shards.local_shards(self)
 
     @property
     def axis_names(self) -> tuple[str | None, ...]:
@@ -657,5 +669,6 @@ from tarry.frontend import (  # noqa: E402
     reading,
     record,
     reductions,
+    shards,
     sharing,
 )

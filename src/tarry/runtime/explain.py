@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from tarry.core import options
-from tarry.core.device import Device
+from tarry.core.device import XLA, Device
 from tarry.core.errors import ArgumentError
 from tarry.ir.graph import Graph, in_order
 from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
 from tarry.ir.printer import format_graph, format_type
 from tarry.passes.index_checks import expose_index_ranges
-from tarry.runtime import holders
+from tarry.runtime import holders, placement
 from tarry.runtime.backends import KINDS, backend_for
 from tarry.runtime.evaluate import graph_lock
 from tarry.runtime.outline import Job, outline
@@ -46,7 +46,9 @@ def explain(
         recording = Recording(found, pending or nodes)
         plan = Plan.of(recording, set(itertools.compress(found, is_held)))
         donated = plan.donated(recording.nodes)
-        job = Job(plan.graph(recording), device, donated, options.current().fuse)
+        graph = placement.with_input_shardings(plan.graph(recording), recording.capture.inputs)
+        job = Job(graph, placement.device_for(graph, device), donated, options.current().fuse)
+        _check_stage(stage, job.device)
         given = dict(zip(nodes, names))
         labels = [given.get(root) or "result" for root in recording.capture.outputs]
     return _explained(job, stage, dict(enumerate(labels)))
@@ -61,7 +63,7 @@ def explain_job(job: Job, stage: str) -> Explanation:
 
 def _check_stage(stage: str, device: Device) -> None:
     stages = ("trace", "ir", *KINDS[device.kind].stages)
-    if stage not in stages:
+    if stage not in (*stages, "stablehlo"):
         raise ArgumentError(
             f"there is no stage {stage!r} on the {device.kind} device: "
             f"choose from {', '.join(map(repr, stages))}"
@@ -69,6 +71,8 @@ def _check_stage(stage: str, device: Device) -> None:
 
 
 def _explained(job: Job, stage: str, names: Mapping[int, str]) -> Explanation:
+    if stage == "stablehlo" and job.device.kind != "xla":
+        job = job._replace(device=XLA)
     if stage in ("kernels", "html"):
         from tarry.runtime import picture  # Deferred: `import tarry` must be quick.
 

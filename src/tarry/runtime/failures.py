@@ -8,6 +8,7 @@ import numpy as np
 
 from tarry.core import sizes
 from tarry.core.buffer import Buffer
+from tarry.core.device_buffer import DeviceBuffer
 from tarry.core.errors import ArgumentError, EvaluationError, IndexingError, Origin, TarryError
 from tarry.core.sizes import Symbol
 from tarry.core.source import Source
@@ -74,6 +75,7 @@ def spread(
 
 def _failed(buffer: Buffer, error: Exception) -> Buffer:
     """A buffer of its own for the error, since `buffer` may also belong to a sound value."""
-    failed = Buffer.borrow(np.asarray(buffer))
+    is_remote = isinstance(buffer, DeviceBuffer)
+    failed = Buffer(0, buffer.nbytes, None) if is_remote else Buffer.borrow(np.asarray(buffer))
     failed.error = error
     return failed

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tarry.backends.protocol import Program
 from tarry.core.buffer import Buffer
 from tarry.core.sizes import Symbol
@@ -103,8 +101,4 @@ class Pipeline:
 
 def _exclusive(buffer: Buffer, in_use: list[Buffer]) -> Buffer:
     """`buffer` if it is ours to overwrite and comes just once in `in_use`, and otherwise a copy."""
-    if buffer.is_owned and in_use.count(buffer) == 1:
-        return buffer
-    copy = Buffer.allocate(buffer.nbytes)
-    np.asarray(copy)[...] = np.asarray(buffer)
-    return copy
+    return buffer if buffer.is_owned and in_use.count(buffer) == 1 else buffer.copy()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.verify import verify
 from tarry.passes.index_checks import expose_index_ranges
-from tarry.runtime import build_log, collector, log, profiling
+from tarry.runtime import build_log, collector, log, placement, profiling
 from tarry.runtime.backends import backend_for, lower
 from tarry.runtime.failures import HostError, allocation_error, index_error, spread
 from tarry.runtime.outline import Job
@@ -37,6 +38,7 @@ def prepare(
     `cause` is for the log.
     """
     verify(graph)
+    device = placement.device_for(graph, device)
     job, backend = Job(graph, device, donated, options.current().fuse), backend_for(device)
     before, start = metrics(), time.perf_counter()
 
@@ -105,6 +107,11 @@ class Prepared:
             failures.update(self._failed_checks(ranges, sizes, recorded))
         return spread(self.job.graph, failures, outputs) if failures else outputs
 
+    def last_text(self, stage: str) -> str | None:
+        """The code of the latest run, from a back end whose code depends on what it is given."""
+        is_told = hasattr(self._program, "last_text") and stage in ("stablehlo", "hlo")
+        return cast(Any, self._program).last_text(stage) if is_told else None
+
     def _failed_inputs(self, inputs: Sequence[Buffer]) -> dict[Node, Exception]:
         return {
             node: error
@@ -128,7 +135,10 @@ class Prepared:
     ) -> dict[Node, Exception]:
         nodes = self.job.graph.nodes
         failures: dict[Node, Exception] = {}
-        ends = [buffer.number(int64) for buffer in ranges]
+        if self.job.device.kind == "xla":
+            ends = placement.index_ends(ranges)
+        else:
+            ends = [buffer.number(int64) for buffer in ranges]
         for position, least, greatest in zip(self._checks, ends[::2], ends[1::2]):
             check = nodes[position]
             extent = evaluate(check.attributes[0], sizes)

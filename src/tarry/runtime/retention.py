@@ -78,6 +78,8 @@ def _bytes(node: Node) -> int:
 def _cost(node: Node) -> float:
     if node.primitive.family in (Family.REDUCTION, Family.ASSEMBLY, Family.SWEEP, Family.HOST):
         return COSTLY + 1
+    if node.primitive.family is Family.PLACEMENT:
+        return COSTLY + 1  # Where a value is can be seen, and moving it again is dear.
     return max(node.primitive.cost, LEAST_COST)
 
 

@@ -25,7 +25,7 @@ from tarry.ir.tape import is_differentiating
 from tarry.ir.verify import MalformedGraphError
 from tarry.runtime import log
 from tarry.runtime.programs import Prepared
-from tarry.transforms import changes, executable_file, tracing
+from tarry.transforms import changes, executable_file, stablehlo, tracing
 from tarry.transforms.archive import PathLike
 from tarry.transforms.compiled import Compiled, call_directly
 from tarry.transforms.declared import Declaration
@@ -180,6 +180,19 @@ class Executable:
         """
         metadata = self._metadata if metadata is None else metadata
         executable_file.write(path, self._declaration, self._current(), metadata)
+
+    def stablehlo(self) -> str:
+        """The function and its present weights as the text of a StableHLO module. It needs jax.
+
+        Each `Dim` in a shape is a dynamic size. `main` takes the arguments in order, and returns
+        the tensors among the results, and then the new value of each argument that is written.
+
+        >>> double = ty.compile(lambda x: x * 2, args=[ty.InputInfo((ty.Dim("n"),), ty.float32)])
+        >>> "tensor<?xf32>" in double.stablehlo()  # doctest: +SKIP
+        True
+        """
+        text: str = stablehlo.exported(self._declaration, self._current()).mlir_module()
+        return text
 
     @staticmethod
     def load(path: PathLike, device: DeviceLike = None) -> Executable:

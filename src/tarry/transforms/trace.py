@@ -33,6 +33,7 @@ from tarry.ir.primitives import CHECK_INDEX, CONVERT, DATA, PARAMETER, RESHAPE
 from tarry.ir.tape import tapes
 from tarry.runtime.failures import index_error
 from tarry.runtime.holders import sole_holders
+from tarry.runtime.placement import keeping_shardings
 from tarry.runtime.programs import Prepared, prepare
 from tarry.transforms.preflight import preflight
 from tarry.transforms.signature import Call
@@ -358,7 +359,10 @@ class Trace:
                 array[...] = tensor.numpy()
 
     def _prepare(self, donated: frozenset[int]) -> Prepared:
-        program = prepare(self.graph, self.device, donated)
+        graph = self.graph
+        if self.written and self.device.kind == "xla":
+            graph = keeping_shardings(graph, len(self.fresh), self.written)
+        program = prepare(graph, self.device, donated)
         self.programs = dict([*self.programs.items(), (donated, program)][-MAX_PROGRAMS:])
         return program
 
@@ -447,11 +451,7 @@ def _advice(condition: Condition) -> str:
 
 
 def copied(buffer: Buffer) -> Buffer:
-    if buffer.error is not None:
-        return buffer
-    copy = Buffer.allocate(buffer.nbytes)
-    np.asarray(copy)[...] = np.asarray(buffer)
-    return copy
+    return buffer.copy() if buffer.error is None else buffer
 
 
 def _check_indices(indices: Node, check: Node, symbols: Symbols) -> None:
