@@ -50,3 +50,8 @@ def test_strips_of_symbolic_sizes():
 
     for heads, length in [(9, 200), (10, 210), (11, 1), (2, 401), (0, 5), (3, 193)]:
         checked(attention, *arrays(*[(heads, length, 8)] * 3))
+
+
+def test_short_sequences_do_not_each_stream_the_weights():
+    x, up, down = (ty.zeros(shape).eval() for shape in [(128, 8, 64), (64, 512), (512, 64)])
+    assert "rows at a time" not in str(ty.explain(ty.tanh(x @ up) @ down))

@@ -46,6 +46,7 @@ def finish_early(launches: Sequence[Launch], kept: frozenset[Array]) -> list[Lau
         waits = [
             read[each] for each in reads[position] if each not in kept and each.count in counts
         ]
+        waits += [read[launch.base] for launch in steps[position] if launch.base is not None]
         waits += [written[each] for each in reads[position] | writes[position]]
         anchors.append(max(waits, default=0) if moves[position] else position)
         for array in reads[position]:

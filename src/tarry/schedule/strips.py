@@ -74,9 +74,14 @@ def _chain(launches: Sequence[Launch], writers: Counter[Array]) -> dict[int, _Ro
     """The launches that can follow the first one row by row, by their offsets."""
     first = launches[0]
     loops, wide = first.kernel.loops, first.writes[0]
-    if not any(fold.is_matrix_product for fold in first.kernel.find(Fold)) or len(loops) < 2:
+    product = next((fold for fold in first.kernel.find(Fold) if fold.is_matrix_product), None)
+    if product is None or product.is_convolution or len(loops) < 2:
         return {}
     *batch, row, column = loops
+    # Each strip reads again a factor that the batches share, which a few rows do not repay.
+    is_shared = any(each.variables.isdisjoint(batch) for each in product.operands[0].operands)
+    if batch and is_shared and sizes.at_most(row.extent, STRIP_ROWS // 4):
+        return {}
     batches = sizes.product(loop.extent for loop in batch)
     may_be_large = not isinstance(wide.nbytes, int) or wide.nbytes >= CACHED_BYTES
     strips = trips(batch) * -(-typical(row.extent) // STRIP_ROWS)

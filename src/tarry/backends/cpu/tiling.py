@@ -285,6 +285,8 @@ def arrange(
     layouts[depth] = layout_of(depth, tile.lanes)
     # Sums that are finished in one pass need only the room of a strip.
     is_one_pass = not product.is_symmetric and sizes.at_most(depth.extent, product.block_depth)
-    summed_rows = tile.tallest_strip + (0 if is_one_pass else BLOCK_ROWS)
+    summed_rows = tile.tallest_strip + (
+        0 if is_one_pass else sizes.minimum(blocks[row], BLOCK_ROWS)
+    )
     scratch = tile.scratch_offsets[-1] + aligned(summed_rows * tile.stride * tile.dtype.itemsize)
     return layouts, blocks, volume // tile.lanes, scratch
