@@ -54,4 +54,5 @@ def test_strips_of_symbolic_sizes():
 
 def test_short_sequences_do_not_each_stream_the_weights():
     x, up, down = (ty.zeros(shape).eval() for shape in [(128, 8, 64), (64, 512), (512, 64)])
-    assert "rows at a time" not in str(ty.explain(ty.tanh(x @ up) @ down))
+    explanation = str(ty.explain(ty.tanh(x @ up) @ down))
+    assert "rows at a time" not in explanation
