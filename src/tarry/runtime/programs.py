@@ -29,7 +29,6 @@ from tarry.runtime.pipeline import Pipeline
 from tarry.runtime.segments import needs_host
 
 
-@collector.paused()
 def prepare(
     graph: Graph, device: Device, donated: frozenset[int] = frozenset(), cause: str | None = None
 ) -> Prepared:
@@ -37,24 +36,26 @@ def prepare(
 
     `cause` is for the log.
     """
-    verify(graph)
-    device = placement.device_for(graph, device)
-    job, backend = Job(graph, device, donated, options.current().fuse), backend_for(device)
-    before, start = metrics(), time.perf_counter()
+    # Not as a decorator, whose frame would pass for the user's in errors and the log.
+    with collector.paused():
+        verify(graph)
+        device = placement.device_for(graph, device)
+        job, backend = Job(graph, device, donated, options.current().fuse), backend_for(device)
+        before, start = metrics(), time.perf_counter()
 
-    def compile_segment(segment: Graph, given: frozenset[int]) -> Program:
-        return backend.compile(lower(segment, device), given, job.fuse)
+        def compile_segment(segment: Graph, given: frozenset[int]) -> Program:
+            return backend.compile(lower(segment, device), given, job.fuse)
 
-    exposed = expose_index_ranges(graph)
-    program: Program | Pipeline
-    if needs_host(graph):
-        program = Pipeline(exposed, donated, compile_segment)
-    else:
-        program = compile_segment(exposed, donated)
-    counters.programs_built += 1
-    if log.is_enabled():
-        build_log.note_program(job, cause, metrics() - before, time.perf_counter() - start)
-    return Prepared(job, program)
+        exposed = expose_index_ranges(graph)
+        program: Program | Pipeline
+        if needs_host(graph):
+            program = Pipeline(exposed, donated, compile_segment)
+        else:
+            program = compile_segment(exposed, donated)
+        counters.programs_built += 1
+        if log.is_enabled():
+            build_log.note_program(job, cause, metrics() - before, time.perf_counter() - start)
+        return Prepared(job, program)
 
 
 class Prepared:
