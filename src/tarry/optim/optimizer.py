@@ -105,9 +105,7 @@ class Optimizer:
         holder = kept(given["params"])
         # `zeros_like` would give equal tensors one buffer, and the first step another program.
         state = {
-            name: {
-                slot: ty.full_like(x, 0.0, working_dtype(x)) for slot in self._slots(x, settings)
-            }
+            name: {slot: _fresh_state(x) for slot in self._slots(x, settings)}
             for name, x in named_tensors(holder).items()
         }
         return Group(holder, state, own / lr if lr else 1.0, settings) if state else None
@@ -305,6 +303,12 @@ def _matched(grads: Any, parameters: State) -> dict[str, ty.Tensor]:
         if _is_complex(gradient) and not _is_complex(x):
             raise ty.DTypeError(f"{name!r} is real, and its gradient is complex")
     return gradients
+
+
+def _fresh_state(x: ty.Tensor) -> ty.Tensor:
+    """Zeros that lie where the parameter does."""
+    zeros, sharding = ty.full_like(x, 0.0, working_dtype(x)), x.sharding
+    return zeros if sharding is None else ty.shard(zeros, sharding.mesh, sharding.spec)
 
 
 def _is_group(value: Any) -> bool:

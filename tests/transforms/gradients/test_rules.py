@@ -284,7 +284,8 @@ def test_the_table_has_no_gap():
         *map(str, RULES)
     }
     # The last two work on integers. The operations that take a float's bits have their own rules.
-    assert gaps == {"bitcast", "check_index", "measure"}
+    # A `shard_like` is made only after tracing, for the inputs that a compiled function writes.
+    assert gaps == {"shard_like", "bitcast", "check_index", "measure"}
     # The transforms along one axis are recorded as those along many.
     assert HOST_FUNCTIONS.keys() - HOST_RULES == {"fft", "ifft", "rfft", "irfft", "hfft", "ihfft"}
     sources = "".join(path.read_text() for path in pathlib.Path(ty.__file__).parent.rglob("*.py"))

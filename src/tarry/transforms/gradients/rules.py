@@ -12,7 +12,15 @@ from tarry.core.sizes import Size
 from tarry.ir import primitives
 from tarry.ir.node import Node
 from tarry.ir.term import Term
-from tarry.transforms.gradients import elementwise, folds, fourier, matrices, movement, products
+from tarry.transforms.gradients import (
+    elementwise,
+    folds,
+    fourier,
+    matrices,
+    movement,
+    products,
+    shards,
+)
 from tarry.transforms.gradients.cotangents import Part, Total
 from tarry.transforms.gradients.step import Cotangents, Rule, Step
 
@@ -44,6 +52,7 @@ RULES: dict[Hashable, Rule] = {
     **movement.PRIMITIVES,
     **folds.PRIMITIVES,
     **products.PRIMITIVES,
+    **shards.PRIMITIVES,
     primitives.HOST_CALL: _host_call,
     primitives.HOST_RESULT: _one_result,
     **elementwise.COMPOSITES,
