@@ -60,10 +60,14 @@ def definition_of(node: Node) -> Definition:
 class Tape:
     """The definition of each value that varies with some seeds."""
 
-    def __init__(self, seeds: Sequence[Node]) -> None:
-        """Nothing may have been made from the seeds yet."""
+    def __init__(self, seeds: Sequence[Node], is_shared: bool) -> None:
+        """Nothing may have been made from the seeds yet.
+
+        If it `is_shared`, they include a module's weights, which threads that have nothing to do
+        with this gradient may be using.
+        """
         self.definitions: dict[Node, Definition | None] = dict.fromkeys(seeds)
-        self.thread = threading.get_ident()
+        self.thread, self.is_shared = threading.get_ident(), is_shared
         self._oldest = min(map(_serial, seeds), default=float("inf"))
 
     def follow(self, roots: Iterable[Node]) -> None:
@@ -95,14 +99,15 @@ def remember(roots: Sequence[Node]) -> None:
 
 
 def is_differentiated(*nodes: Node) -> bool:
-    """Whether an open tape follows any of these values."""
+    """Whether any of these values is followed by a tape that this thread must be working for."""
     remember(nodes)
-    return any(node in tape.definitions for tape in tapes for node in nodes)
+    ours = [tape for tape in tapes if tape.thread == threading.get_ident() or not tape.is_shared]
+    return any(node in tape.definitions for tape in ours for node in nodes)
 
 
 def is_differentiating() -> bool:
-    """Whether this thread has a tape open."""
-    return threading.get_ident() in [tape.thread for tape in tapes.copy()]
+    """Whether this thread has a tape open, or may be using the weights that another's is on."""
+    return any(tape.is_shared or tape.thread == threading.get_ident() for tape in tapes.copy())
 
 
 def successor(node: Node, buffer: Buffer) -> Node:

@@ -44,7 +44,8 @@ class SGD(Optimizer):
     def _slots(self, parameter: ty.Tensor, settings: Mapping[str, Any]) -> tuple[str, ...]:
         return ("velocity",) if settings["momentum"] else ()
 
-    def _update(self, lr: ty.Tensor, steps: ty.Tensor, settings: Mapping[str, Any]) -> Update:
+    @staticmethod
+    def _update(lr: ty.Tensor, steps: ty.Tensor, settings: Mapping[str, Any]) -> Update:
         momentum, decay = settings["momentum"], settings["weight_decay"]
 
         def update(_: int, x: ty.Tensor, g: ty.Tensor, state: State) -> ty.Tensor:
@@ -96,7 +97,8 @@ class AdamW(Optimizer):
             )
         return ("first_moment", "second_moment")
 
-    def _update(self, lr: ty.Tensor, steps: ty.Tensor, settings: Mapping[str, Any]) -> Update:
+    @staticmethod
+    def _update(lr: ty.Tensor, steps: ty.Tensor, settings: Mapping[str, Any]) -> Update:
         (first_beta, second_beta), eps = settings["betas"], settings["eps"]
         count = steps.astype(ty.float64)
         # The corrections of both moments' bias are folded into two numbers for each parameter.

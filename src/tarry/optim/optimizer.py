@@ -28,6 +28,26 @@ def checked_number(name: str, value: Any, below: float = math.inf) -> float:
     return float(value)
 
 
+def _apply(
+    rule: Callable[[ty.Tensor, ty.Tensor, Mapping[str, Any]], Update],
+    lr: ty.Tensor,
+    lr_scale: float,
+    steps: ty.Tensor,
+    settings: Mapping[str, Any],
+    entries: list[tuple[ty.Tensor, ty.Tensor, State] | None],
+) -> None:
+    """One step of a group. Each entry is a parameter, its gradient and its state, or None."""
+    takes_part = [entry is not None for entry in entries]
+    steps += 1 if all(takes_part) else ty.asarray(takes_part, ty.int64, device=steps.device)
+    update = rule(lr * lr_scale, steps, settings)
+    # Last first, which is the order that the backward pass has their gradients ready in.
+    for place, entry in reversed(list(enumerate(entries))):
+        if entry is not None:
+            x, gradient, state = entry
+            value, gradient = (each.astype(working_dtype(x), copy=False) for each in (x, gradient))
+            x[...] = update(place, value, gradient, state)
+
+
 class Group:
     """Parameters that share settings."""
 
@@ -41,6 +61,8 @@ class Group:
         device = next(iter(self.parameters().values())).device
         # A count for each, since a parameter without a gradient sits a step out.
         self.steps = ty.zeros(len(state), dtype=ty.int64, device=device)
+        # So that a step outside `ty.compile` does not record a dozen operations for each parameter.
+        self.apply = ty.compile(_apply)
 
     def parameters(self) -> dict[str, ty.Tensor]:
         """Looked up anew, or a step would go on moving a tensor that has been replaced."""
@@ -118,7 +140,8 @@ class Optimizer:
         """The names of the tensors that make up a parameter's state."""
         raise NotImplementedError
 
-    def _update(self, lr: ty.Tensor, steps: ty.Tensor, settings: Mapping[str, Any]) -> Update:
+    @staticmethod
+    def _update(lr: ty.Tensor, steps: ty.Tensor, settings: Mapping[str, Any]) -> Update:
         """This step's update for one group. `steps` already counts it."""
         raise NotImplementedError
 
@@ -154,27 +177,15 @@ class Optimizer:
         parameters = {name: x for group in self._groups for name, x in group.parameters().items()}
         gradients = _matched(grads, parameters)
         # Pending work may hold the old weights, which would then have to be copied. And if it
-        # fails, that must be heard before they are overwritten. A trace skips both evaluations.
+        # fails, that must be heard before they are overwritten. A trace skips this.
         ty.sync()
         for group in self._groups:
-            self._step_group(group, parameters, gradients)
-        ty.eval(self)
-
-    def _step_group(self, group: Group, parameters: State, gradients: State) -> None:
-        takes_part = [name in gradients for name in group.state]
-        if all(takes_part):
-            group.steps += 1
-        else:
-            group.steps += ty.asarray(takes_part, ty.int64, device=group.steps.device)
-        update = self._update(self._lr * group.lr_scale, group.steps, group.settings)
-        # Last first, which is the order that the backward pass has their gradients ready in.
-        for place, name in reversed(list(enumerate(group.state))):
-            if name in gradients:
-                x = parameters[name]
-                value, gradient = (
-                    each.astype(working_dtype(x), copy=False) for each in (x, gradients[name])
-                )
-                x[...] = update(place, value, gradient, group.state[name])
+            entries = [
+                (parameters[name], gradients[name], state) if name in gradients else None
+                for name, state in group.state.items()
+            ]
+            rate = (self._lr, group.lr_scale)
+            group.apply(self._update, *rate, group.steps, group.settings, entries)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot for `ty.save`: the rate, settings and state, and that of `ty.random`.

@@ -453,6 +453,28 @@ def test_threads_may_differentiate_one_module_at_once():
         assert list(found) == [2, 20]
 
 
+def test_another_thread_may_use_a_module_for_itself_or_for_the_gradient():
+    layer, x = nn.Linear(1, 1, bias=False), ty.ones(1)
+    compiled = ty.compile(layer)
+    expected = compiled(x).tolist()
+
+    def loss(model):
+        assert in_a_thread(lambda: np.asarray(compiled(x)).tolist()) == expected
+        return ty.sum(in_a_thread(lambda: compiled(x * 3)))
+
+    assert ty.grad(loss)(layer)["weight"].item() == 3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.peers)])
+def test_a_gradient_comes_back_from_another_device(device):
+    def function(x):
+        return ty.sum((ty.sin(x).to_device(device) ** 2).to_device(x.device) * x)
+
+    found = ty.grad(function)(vector())
+    assert found.device == vector().device
+    assert_close(found, np.sin(2 * X) * X + np.sin(X) ** 2)
+
+
 def test_parameters_that_are_parts_of_one_tensor():
     module, whole = nn.Module(), ty.ones(4)
     module.a, module.b = whole[:2], whole[2:]

@@ -39,7 +39,7 @@ class _Forward:
             passed[position] = argument
         with graph_lock():
             variables.sow()
-            self.tape = Tape(variables.seeds)
+            self.tape = Tape(variables.seeds, variables.is_shared)
             tapes.append(self.tape)
         try:
             self.returned = returned = function(*passed, **kwargs)

@@ -10,7 +10,7 @@ import numpy as np
 from tarry.core import guards, sizes, tree
 from tarry.core.errors import ArgumentError, DTypeError, TraceError
 from tarry.frontend import datatypes, importing, record, sharing, views
-from tarry.frontend.storage import Storage, resolve
+from tarry.frontend.storage import Storage, active_recording, resolve
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, tape
 from tarry.ir.node import Node
@@ -64,6 +64,8 @@ class Variables:
                 "floats, tensors of them, or a module with a parameter that is not frozen"
             )
         self.device = self._storages[0].device
+        # A trace works on stand-ins for a module's weights, which no other thread can see.
+        self.is_shared = active_recording() is None and dict in map(type, self._layout)
         self.seeds: list[Node] = []
         self._as_passed: list[tuple[Node | None, Node]] = []
 
