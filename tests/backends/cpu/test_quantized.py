@@ -44,11 +44,12 @@ def product(rows, weights):
 @pytest.mark.parametrize("block", [None, 32])
 @pytest.mark.parametrize("rows", [1, 3, 40])
 def test_a_product_never_builds_the_float_matrix(rows, block, dtype):
-    small, large = (product(rows, Matrix(count, 1024, dtype, block)) for count in (1024, 2048))
-    # With many rows, the activations and the result are turned by kernels of their own.
+    with ty.options(threads=1):
+        small, large = (product(rows, Matrix(count, 1024, dtype, block)) for count in (1024, 2048))
+    # With many rows, the activations are laid out in panels by kernels of their own.
     assert large.kernels_run == 1 if rows <= 4 else large.kernels_run <= 4
-    # Scratch memory is the same for both. What grows is the result, and a turned copy of it.
-    assert large.bytes_allocated - small.bytes_allocated <= 2 * rows * 1024 * 4
+    # The result and the scratch memory grow, but by less than half a byte for each added weight.
+    assert large.bytes_allocated - small.bytes_allocated < 1024 * 1024 // 2
 
 
 @pytest.mark.parametrize(
