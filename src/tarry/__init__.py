@@ -44,6 +44,7 @@ from tarry.core.errors import (
     TarryError,
     TraceError,
 )
+from tarry.core.mesh import Mesh, Sharding
 from tarry.core.metrics import metrics
 from tarry.core.options import configure, options
 from tarry.core.processes import process_count, process_rank
@@ -199,14 +200,19 @@ from tarry.frontend.sets import (
     unique_inverse,
     unique_values,
 )
+from tarry.frontend.shards import Shard
 from tarry.frontend.sharing import from_dlpack, shares_memory
 from tarry.frontend.sorting import argsort, searchsorted, sort, topk
 from tarry.frontend.summaries import max_with_index, min_with_index, var_mean
 from tarry.frontend.tensor import Tensor
+from tarry.transforms.checkpoints.loading import load_checkpoint
+from tarry.transforms.checkpoints.saving import save_checkpoint
 from tarry.transforms.declared import Dim, InputInfo
 from tarry.transforms.executable import Executable, compile
 from tarry.transforms.gradients.api import grad, value_and_grad, vjp
 from tarry.transforms.gradients.custom import custom_vjp, stop_gradient
+from tarry.transforms.sharding.mapping import all_gather, all_reduce, shard_index, shard_map
+from tarry.transforms.sharding.placing import shard, unshard
 from tarry.transforms.tree_file import load, save
 
 if _typing.TYPE_CHECKING:
@@ -239,8 +245,11 @@ __all__ = [
     "FileError",
     "IndexingError",
     "InputInfo",
+    "Mesh",
     "ModelError",
     "ShapeError",
+    "Shard",
+    "Sharding",
     "TarryError",
     "Tensor",
     "TraceError",
@@ -251,6 +260,8 @@ __all__ = [
     "acosh",
     "add",
     "all",
+    "all_gather",
+    "all_reduce",
     "allclose",
     "any",
     "arange",
@@ -354,6 +365,7 @@ __all__ = [
     "linalg",
     "linspace",
     "load",
+    "load_checkpoint",
     "log",
     "log1p",
     "log2",
@@ -412,7 +424,11 @@ __all__ = [
     "round",
     "rsqrt",
     "save",
+    "save_checkpoint",
     "searchsorted",
+    "shard",
+    "shard_index",
+    "shard_map",
     "shares_memory",
     "sigmoid",
     "sign",
@@ -452,6 +468,7 @@ __all__ = [
     "unique_counts",
     "unique_inverse",
     "unique_values",
+    "unshard",
     "unstack",
     "value_and_grad",
     "var",
