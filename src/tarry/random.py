@@ -66,6 +66,7 @@ __all__ = [
     "categorical",
     "get_state",
     "integers",
+    "is_seeded",
     "normal",
     "permutation",
     "seed",
@@ -412,7 +413,14 @@ categorical = _shared.categorical
 
 
 def is_seeded() -> bool:
-    """Whether the program has called `seed` or `set_state`. Layers' first weights ask."""
+    """Whether the program has called `seed` or `set_state`.
+
+    Until it has, layers take their first weights from a fixed stream, the same in every process.
+
+    >>> ty.random.seed(7)
+    >>> ty.random.is_seeded()
+    True
+    """
     return _shared._is_seeded
 
 
