@@ -31,3 +31,7 @@ def test_mistakes():
         nn.init.xavier_uniform_(ty.zeros(3))
     with pytest.raises(ty.ArgumentError, match="'fan_in' or 'fan_out'"):
         nn.init.kaiming_normal_(ty.zeros((2, 2)), mode="fan")
+    with pytest.raises(ty.ArgumentError, match="write nonlinearity='relu'"):
+        nn.init.kaiming_normal_(ty.zeros((2, 2)), "relu")
+    with pytest.raises(ty.ArgumentError, match=r"calculate_gain\('relu'\)"):
+        nn.init.xavier_normal_(ty.zeros((2, 2)), "relu")

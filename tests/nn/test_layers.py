@@ -97,3 +97,23 @@ def test_flatten_is_in_row_major_order_whatever_the_memory_order():
     assert nn.Flatten(0, -2)(ty.ones((0, 3, 4))).shape == (0, 4)
     with pytest.raises(ty.ShapeError, match="cannot flatten axes 1 to -1"):
         nn.Flatten()(ty.ones(3))
+
+
+@pytest.mark.parametrize("dtype", [ty.float32, ty.bfloat16])
+def test_dropout_in_place_drops_the_same_elements_of_its_input(dtype):
+    x = ty.ones(64, dtype)
+    ty.random.seed(0)
+    wanted = nn.Dropout(0.5)(x).tolist()
+    ty.random.seed(0)
+    assert nn.Dropout(0.5, inplace=True)(x) is x
+    assert x.tolist() == wanted and set(wanted) == {0, 2}
+
+
+def test_identity_stands_in_for_a_layer_with_any_arguments():
+    assert nn.Identity(64, eps=1e-3)(ty.ones(1)).tolist() == [1]
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Flatten(1.0), lambda: nn.Embedding(4, 2, "pad")])
+def test_an_axis_or_a_row_is_an_integer(make):
+    with pytest.raises(ty.ArgumentError, match="must be an integer"):
+        make()

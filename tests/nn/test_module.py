@@ -148,3 +148,13 @@ def test_buffers_are_saved_and_loaded_but_never_trained():
     assert list(gradients) == ["0.weight", "1.weight"]
     with pytest.raises(ty.ModelError, match=r"missing: '0\.seen'"):
         model.load_state_dict(dict(model.named_parameters()))
+
+
+def test_a_buffer_is_saved_and_loaded_even_if_its_name_starts_with_an_underscore():
+    layer = nn.Identity()
+    layer.register_buffer("_mean", ty.zeros(2))
+    layer.load_state_dict({"_mean": ty.ones(2)})
+    assert {name: x.tolist() for name, x in layer.state_dict().items()} == {"_mean": [1, 1]}
+    assert not list(layer.parameters())
+    with pytest.raises(ty.ArgumentError, match="every module uses"):
+        layer.register_buffer("training", ty.zeros(2))

@@ -1,6 +1,8 @@
 """Neural-network layers, with PyTorch's parameter names and layouts."""
 
-from tarry.nn import init
+import typing
+
+from tarry.nn import advice, init
 from tarry.nn.activations import GELU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, Tanh
 from tarry.nn.attention import RotaryEmbedding, scaled_dot_product_attention
 from tarry.nn.channel_norms import (
@@ -86,3 +88,6 @@ __all__ = [
     "quantize",
     "scaled_dot_product_attention",
 ]
+
+if not typing.TYPE_CHECKING:
+    __getattr__ = advice.for_missing_names(__name__, advice.LAYERS)

@@ -39,6 +39,12 @@ def per_axis(layer: object, name: str, value: Any, rank: int, least: int = 1) ->
     return tuple(size(layer, name, each, least) for each in listed)
 
 
+def integer(owner: str, name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ty.ArgumentError(f"{owner}'s {name} must be an integer, not {value!r}")
+    return int(value)
+
+
 def fraction(owner: str, name: str, value: float) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= value <= 1:
         raise ty.ArgumentError(f"{owner}'s {name} must be from 0 to 1, not {value!r}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeAlias, overload
+from typing import Any, Self, SupportsIndex, TypeAlias, overload
 
 import tarry as ty
 from tarry.nn.module import Module
@@ -33,6 +33,10 @@ class _Ordered(Module):
         self._order = (*self._order, name)
 
     def _checked(self, layer: Layer) -> Layer:
+        if isinstance(layer, type) and issubclass(layer, Module):
+            raise ty.DTypeError(
+                f"{type(self).__name__} takes modules, not their classes: write {layer.__name__}()"
+            )
         if not callable(layer):
             is_packed = isinstance(self, Sequential) and isinstance(layer, list | tuple)
             raise ty.DTypeError(
@@ -48,7 +52,18 @@ class _Ordered(Module):
         return len(self._order)
 
     def __setitem__(self, index: int, layer: Layer) -> None:
-        setattr(self, self._order[index], self._checked(layer))
+        setattr(self, self._name_at(index), self._checked(layer))
+
+    def _name_at(self, index: int) -> str:
+        kind = type(self).__name__
+        if not isinstance(index, SupportsIndex):
+            raise ty.DTypeError(
+                f"a layer of a {kind} is found by its position, not by {index!r}"
+                + (": one with a name is an attribute" if isinstance(index, str) else "")
+            )
+        if not -len(self) <= index < len(self):
+            raise ty.IndexingError(f"this {kind} has no layer {index}: its length is {len(self)}")
+        return self._order[index]
 
 
 class Sequential(_Ordered):
@@ -77,8 +92,9 @@ class Sequential(_Ordered):
     @overload
     def __getitem__(self, index: slice) -> Sequential: ...
     def __getitem__(self, index: int | slice) -> Any:
-        layers = list(self)
-        return Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
+        if isinstance(index, slice):
+            return Sequential(*list(self)[index])
+        return getattr(self, self._name_at(index))
 
 
 class ModuleList(_Ordered):
@@ -90,6 +106,8 @@ class ModuleList(_Ordered):
     """
 
     def __init__(self, modules: Iterable[Layer] = ()) -> None:
+        if not isinstance(modules, Iterable):
+            raise ty.DTypeError(f"ModuleList takes a list of modules, not {type(modules).__name__}")
         for module in modules:
             self.append(module)
 
@@ -98,5 +116,6 @@ class ModuleList(_Ordered):
     @overload
     def __getitem__(self, index: slice) -> ModuleList: ...
     def __getitem__(self, index: int | slice) -> Any:
-        layers = list(self)
-        return ModuleList(layers[index]) if isinstance(index, slice) else layers[index]
+        if isinstance(index, slice):
+            return ModuleList(list(self)[index])
+        return getattr(self, self._name_at(index))

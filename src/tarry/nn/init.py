@@ -6,9 +6,10 @@ For a constant, write `x[...] = value`.
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import tarry as ty
+from tarry.nn import advice
 
 __all__ = [
     "calculate_gain",
@@ -33,6 +34,8 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     >>> nn.init.calculate_gain("leaky_relu", 1.0)
     1.0
     """
+    if isinstance(param, str):
+        raise ty.ArgumentError(f"the slope is a number: write nonlinearity={param!r}")
     if nonlinearity == "leaky_relu":
         return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
     if nonlinearity not in _GAINS:
@@ -142,6 +145,8 @@ def _fans(x: ty.Tensor) -> dict[str, int]:
 
 
 def _xavier(x: ty.Tensor, gain: float) -> float:
+    if isinstance(gain, str):
+        raise ty.ArgumentError(f"gain is a number: write nn.init.calculate_gain({gain!r})")
     return gain * math.sqrt(2 / max(sum(_fans(x).values()), 1))
 
 
@@ -150,3 +155,7 @@ def _kaiming(x: ty.Tensor, slope: float, mode: str, nonlinearity: str) -> float:
     if mode not in fans:
         raise ty.ArgumentError(f"mode is 'fan_in' or 'fan_out', not {mode!r}")
     return calculate_gain(nonlinearity, slope) / math.sqrt(max(fans[mode], 1))
+
+
+if not TYPE_CHECKING:
+    __getattr__ = advice.for_missing_names(__name__, advice.INITIALISERS)

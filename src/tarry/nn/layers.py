@@ -49,6 +49,7 @@ class Embedding(Module):
         self.weight = initial.normal((self.num_embeddings, self.embedding_dim))
         self.padding_idx = padding_idx
         if padding_idx is not None:
+            padding_idx = checks.integer("Embedding", "padding_idx", padding_idx)
             if not -num_embeddings <= padding_idx < num_embeddings:
                 raise ty.ArgumentError(
                     f"padding_idx is {padding_idx}, but the Embedding has {num_embeddings} rows"
@@ -78,8 +79,8 @@ class Dropout(Module):
     ({0.0, 2.0}, [1.0, 1.0])
     """
 
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = checks.fraction("Dropout", "p", p)
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p, self.inplace = checks.fraction("Dropout", "p", p), inplace
 
     def forward(self, x: ty.Tensor) -> ty.Tensor:
         x = ty.asarray(x)
@@ -88,8 +89,9 @@ class Dropout(Module):
         scaled = checks.widened("Dropout", x) * (1 / (1 - self.p) if self.p < 1 else 0.0)
         is_kept = ty.random.uniform(size=x.shape, dtype=ty.float32, device=x.device) >= self.p
         # Written into a tensor that is laid out like `x`, since the draws are row-major.
-        scaled[...] = ty.where(is_kept, scaled, 0.0)
-        return scaled.astype(x.dtype, copy=False)
+        result = x if self.inplace else scaled
+        result[...] = ty.where(is_kept, scaled, 0.0)
+        return result.astype(x.dtype, copy=False)
 
 
 class Flatten(Module):
@@ -101,7 +103,8 @@ class Flatten(Module):
     """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim, self.end_dim = start_dim, end_dim
+        self.start_dim = checks.integer("Flatten", "start_dim", start_dim)
+        self.end_dim = checks.integer("Flatten", "end_dim", end_dim)
 
     def forward(self, x: ty.Tensor) -> ty.Tensor:
         x = ty.asarray(x)
@@ -115,12 +118,15 @@ class Flatten(Module):
 
 
 class Identity(Module):
-    """Gives back its input, in the place of a layer that is not wanted.
+    """Gives back its input, in the place of a layer that is not wanted. It ignores its arguments.
 
     >>> from tarry import nn
     >>> nn.Identity()(ty.ones(2)).tolist()
     [1.0, 1.0]
     """
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
 
     def forward(self, x: ty.Tensor) -> ty.Tensor:
         return x

@@ -54,7 +54,7 @@ def cross_entropy(
     elif ty.isdtype(target.dtype, "real floating") and target.shape == logits.shape:
         wanted = ty.moveaxis(target, axis, -1).astype(logits.dtype, copy=False)
         if label_smoothing:
-            wanted = wanted * (1 - label_smoothing) + label_smoothing / classes
+            wanted = wanted * (1 - label_smoothing) + label_smoothing / max(classes, 1)
         losses = ty.sum(wanted * surprises, axis=-1)
         shares = ty.ones_like(losses)
     else:

@@ -94,6 +94,8 @@ class Module:
         """
         if not isinstance(name, str) or not name.isidentifier():
             raise ty.ArgumentError(f"a buffer's name is that of an attribute, not {name!r}")
+        if hasattr(Module, name):
+            raise ty.ArgumentError(f"a buffer cannot be named {name!r}, which every module uses")
         setattr(self, name, None if tensor is None else ty.asarray(tensor))
         if name not in self._buffers:
             self._buffers = (*self._buffers, name)
@@ -311,7 +313,11 @@ def _children(slot: _Slot) -> list[_Slot]:
     holder, owner = slot.value, slot.owner
     items: list[tuple[Any, Any]] = []
     if isinstance(holder, Module):
-        items = [(key, value) for key, value in vars(holder).items() if not key.startswith("_")]
+        items = [
+            (key, value)
+            for key, value in vars(holder).items()
+            if not key.startswith("_") or key in holder._buffers
+        ]
         owner = holder
     elif isinstance(holder, dict):
         items = list(holder.items())
