@@ -20,14 +20,12 @@ from tarry.ir.primitives import Family
 from tarry.schedule import estimates, indexing
 from tarry.schedule.cells import starts_of
 from tarry.schedule.estimates import Recipe
-from tarry.schedule.group import Element, Group
+from tarry.schedule.group import MOST_STREAMS, Element, Group
 
 # Uses that even a cheap value is recomputed for. A repeated stencil would double them each step.
 MOST_RECOMPUTATIONS = 8
 # Uses of a concatenation that may read its parts in place: the taps of a large stencil.
 MOST_TAPS = 32
-# Parts of a concatenation that one kernel stores: as many streams as a core follows well.
-MOST_PARTS = 4
 # Evaluations that cost less than launching one more kernel.
 NEGLIGIBLE_WORK = 256
 # Divisions in an index that a reshape may add to. Each one out of order can double them.
@@ -276,7 +274,7 @@ class _Fusion:
             if 0 in shape:
                 continue
             group = groups.get(shape)
-            if group is None or len(group.stores) >= MOST_PARTS or self.recipes[part].reduces:
+            if group is None or len(group.stores) >= MOST_STREAMS or self.recipes[part].reduces:
                 group = groups[shape] = self.open(position, shape)
             self.put(group, whole, part, indexing.sliced(group.index, starts, (1,) * len(shape)))
 

@@ -23,6 +23,8 @@ LARGEST_KERNEL = 512
 STAGE_SIZE = 24
 # Elements in a table: with the row that it came from, it should stay in a core's share of L3.
 LARGEST_TABLE = 1 << 18
+# Large arrays that one kernel goes through side by side: as many as a core follows well.
+MOST_STREAMS = 4
 
 
 class Element(NamedTuple):
@@ -155,6 +157,8 @@ class Group:
 
     def welcomes(self, sibling: Node) -> bool:
         """Whether to take on one more output with the shape of the first."""
+        if sibling.primitive is primitives.DOT and len(self.stores) >= MOST_STREAMS:
+            return False
         if sibling.primitive.family is Family.REDUCTION:
             return self.admits_reduction(Element(sibling, self.index)) and not self.is_full
         return not self.is_full

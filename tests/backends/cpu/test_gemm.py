@@ -105,3 +105,12 @@ def test_a_cropped_reshape_does_not_cost_a_product_its_tiles():
     a, b = (ty.asarray(each) for each in arrays((40, 30), (30, 50)))
     assert "in tiles of" in str(ty.explain((a @ b).reshape(-1)[3:-3] + 1))
     assert "1 kernel" in str(ty.explain((a @ b).reshape(-1) + 1))
+
+
+def test_a_few_rows_over_a_wide_row_major_factor():
+    checked(lambda xp, a, b: a @ b, *whole_numbers((7, 203), (203, 1030), dtype=np.float32), rtol=0)
+
+
+def test_a_kernel_streams_only_a_few_matrices_past_one_vector():
+    x, *weights = arrays((1, 40), *[(30, 40)] * 9)
+    assert checked(lambda xp, x, *ws: tuple(x @ w.T for w in ws), x, *weights).kernels_run == 3

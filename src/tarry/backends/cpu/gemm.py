@@ -30,7 +30,7 @@ _ROW, _COLUMN, _DEPTH, _PANEL = map(Symbol, ("row", "column", "depth", "panel"))
 # The depth of the current block, and the row that the sums in scratch memory begin with.
 _HEIGHT, _SUMS_ROW = Symbol("height"), Symbol("sums_row")
 # Rows of a row-major right factor that are packed together: a stream each for the prefetcher.
-_PACKED_ROWS = 16
+_PACKED_ROWS = 4
 
 
 def emit_product(

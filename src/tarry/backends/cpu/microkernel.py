@@ -106,8 +106,8 @@ def _multiply_tile(
         run, start, *totals[:] = state
         offset, stop = (runs + run).load(), (runs + (run + 1)).load()
         lines = [code.pointer((table + each).load(), dtype) + offset for each in rows]
-        if tile.vectors > 1:
-            unroll = _UNROLL if tile.rows == whole.rows else _UNROLL // 2
+        if tile.vectors > 1 or tile.rows == whole.rows:
+            unroll = _UNROLL if tile == whole else _UNROLL // 2
             middle = stop - ((stop - start) & unroll - 1)
             with code.loop(start, middle, chunk, totals) as first:
                 with code.loop(0, wanted.count) as each:

@@ -33,6 +33,8 @@ BLOCK_SIDE = 512
 # The most rows in a task: enough that packing the block is a small part of it.
 BLOCK_ROWS = 1024
 FEWEST_BATCHES = 4
+# Rows that take less time to multiply than the right factor takes to arrive from memory.
+FEW_ROWS = 48
 # Bytes after which addresses fall in the same set of the L1 cache again.
 CACHE_WAY = 4096
 # Tasks for each thread, where more of them cost nothing.
@@ -176,6 +178,10 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
         # With so few panels little is reused from L1, and whole rows stream best.
         width = -(-typical(column.extent) // tile.columns) * tile.columns
         deepest = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // width // tile.lanes * tile.lanes
+    is_row_major = panel_stride is None and products.supplier(right, depth, column) is not None
+    if is_row_major and typical(row.extent) <= FEW_ROWS and typical(column.extent) >= BLOCK_SIDE:
+        # Packing is most of the work, and reads memory best in a shallow block of long rows.
+        deepest = BLOCK_SIDE // 8
     is_symmetric = _is_symmetric(kernel, left, right, row, column, tile)
     if is_symmetric:
         fitting = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // typical(column.extent)
