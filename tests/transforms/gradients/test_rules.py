@@ -313,6 +313,7 @@ INF = math.inf
         (ty.max, [[3, 1, 3]], [0.5, 0, 0.5]),
         (ty.max, [[-INF, -INF]], [0.5, 0.5]),
         (lambda x: ty.max_with_index(x)[0], [[3, 1, 3]], [1, 0, 0]),
+        (lambda x: ty.max_pool(x[None, None], 2), [[[0, 3], [3, 3]]], [[0, 1], [0, 0]]),
         (lambda x: ty.sort(x)[0], [[1, 1, 2]], [1, 0, 0]),
         (ty.prod, [[2, 0, 3]], [0, 6, 0]),
         (ty.prod, [[0, 0, 3]], [0, 0, 0]),
@@ -370,6 +371,16 @@ def test_a_nan_is_not_hidden_behind_a_zero(function):
 )
 def test_second_derivatives_at_zeros_and_ties_where_a_function_is_smooth(function):
     check_gradient(function, np.array([0.0, 2.0, 2.0]))
+
+
+@pytest.mark.parametrize("scale", [1, 1 + 2j])
+def test_the_determinant_of_a_singular_matrix(scale):
+    stack = np.array([[[1, 2, 0], [2, 4, 0], [0, 1, 3]], np.eye(3)]) * scale
+    assert check_gradient(linalg.det, stack, order=1)
+    first = ty.grad(lambda x: ty.sum(ty.real(linalg.det(x))))
+    second = ty.grad(lambda x: ty.sum(ty.real(first(x))))(stack).numpy()
+    assert np.isnan(second[0]).all()
+    np.testing.assert_allclose(second[1], np.conj(scale) * (3 * np.eye(3) - 1), atol=1e-12)
 
 
 def test_third_derivatives():

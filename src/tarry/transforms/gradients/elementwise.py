@@ -187,4 +187,5 @@ COMPOSITES: dict[Hashable, Rule] = {
     ),
     "copysign": _rule(lambda g, y, x: _signed(g, differs(y, x), x)),
     "nextafter": _rule(_same),
+    "unknown": _rule(lambda g, y, x: g * math.nan),
 }

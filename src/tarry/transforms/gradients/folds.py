@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 
 from tarry.core import guards, sizes
+from tarry.core.dtypes import int32
 from tarry.core.sizes import Shape
 from tarry.frontend.views import inverse
 from tarry.ir import build, combiners, primitives
@@ -32,6 +33,17 @@ def _extreme(step: Step, total: Total) -> Cotangents:
     (x,), axes = step.operands, step.attributes[0]
     wins = x.equals(_spread(step, step.result)) | x.is_nan()
     return [Masked(_spread(step, total.dense() / terms.folded(wins.astype(x.dtype), axes)), wins)]
+
+
+def _max_pool(step: Step, total: Total) -> Cotangents:
+    """Of a tie, the first in the window gets all."""
+    (x,), axes = step.operands, step.attributes[0]
+    shape, wins = x.node.shape, x.equals(_spread(step, step.result)) | x.is_nan()
+    turns = terms.zeros(shape, int32)
+    for axis in axes:
+        turns = turns * guards.pin(shape[axis]) + terms.positions(shape, axis).astype(int32)
+    first = terms.across(wins.choose(turns, int32.highest), axes, primitives.MINIMUM)
+    return [Masked(_spread(step, total.dense()), turns.equals(first))]
 
 
 def _located(step: Step, total: Total) -> Cotangents:
@@ -72,16 +84,20 @@ def _scanned(x: Term, axis: int, by: primitives.Primitive) -> Term:
     return Term(build.scan(x.node, axis, combiners.folding(by, x.dtype)))
 
 
-def _product(step: Step, total: Total) -> Cotangents:
-    """The product of the others is that of those before times those after, even beside a zero."""
-    (x,), axes = step.operands, step.attributes[0]
+def product_of_others(x: Term, axes: Sequence[int]) -> Term:
+    """That of the elements before each times that of those after, which is right beside a zero."""
     line, order = _in_lines(x, axes)
     last = len(line.node.shape) - 1
     before = _scanned(_delayed(line, last, 1), last, MULTIPLY)
     after = _scanned(_delayed(terms.flipped(line, last), last, 1), last, MULTIPLY)
     others = before * terms.flipped(after, last)
     others = terms.reshaped(others, tuple([x.node.shape[axis] for axis in order]))
-    return [_spread(step, total.dense()) * terms.transposed(others, inverse(order)).conjugate()]
+    return terms.transposed(others, inverse(order))
+
+
+def _product(step: Step, total: Total) -> Cotangents:
+    others = product_of_others(step.operands[0], step.attributes[0])
+    return [_spread(step, total.dense()) * others.conjugate()]
 
 
 def _combined(combiner: Combiner, arguments: Sequence[Term], shape: Shape) -> list[Term]:
@@ -167,6 +183,7 @@ def _logsumexp(step: Step, total: Total) -> Cotangents:
 
 PRIMITIVES: dict[Hashable, Rule] = {primitives.REDUCE: _reduce, primitives.SCAN: _scan}
 COMPOSITES: dict[Hashable, Rule] = {
+    "max_pool": _max_pool,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "logsumexp": _logsumexp,

@@ -13,10 +13,11 @@ from tarry.core import guards, sizes
 from tarry.core.dtypes import DType
 from tarry.core.sizes import Shape
 from tarry.frontend.views import fit
-from tarry.ir import build, primitives
+from tarry.ir import build, primitives, tape
 from tarry.ir.term import Term
 from tarry.transforms.gradients import terms
 from tarry.transforms.gradients.cotangents import Total
+from tarry.transforms.gradients.folds import product_of_others
 from tarry.transforms.gradients.step import Cotangents, Step
 from tarry.transforms.gradients.terms import product
 
@@ -83,13 +84,39 @@ def _total(addends: Sequence[Term]) -> Term:
     return sum(addends[1:], addends[0])
 
 
-def _times_inverse_adjoint(step: Step, factor: Term) -> Cotangents:
-    (x,), rank = step.operands, len(step.inputs[0].shape)
-    return [terms.spread(factor, [rank - 2, rank - 1], x.node.shape) * _adjoint(_inverse(x))]
+def _by_matrix(number: Term, like: Term) -> Term:
+    shape = like.node.shape
+    return terms.spread(number, [len(shape) - 2, len(shape) - 1], shape)
+
+
+def _thin_svd(x: Term) -> list[Term]:
+    *batch, rows, columns = x.node.shape
+    count = sizes.minimum(rows, columns)
+    wanted = [
+        ((*batch, rows, count), x.dtype),
+        ((*batch, count), x.dtype.real),
+        ((*batch, count, columns), x.dtype),
+    ]
+    return on_host("svd", [x], wanted, full_matrices=False)
 
 
 def _det(step: Step, results: Sequence[Term], given: Sequence[Any]) -> Cotangents:
-    return _times_inverse_adjoint(step, given[0] * results[0].conjugate())
+    """The cofactors come from the inverse, or from the SVD if there is none."""
+    (x,), (det,) = step.operands, results
+    is_singular, identity = _by_matrix(det.equals(0), x), _offsets(x).equals(0).astype(x.dtype)
+    regular = _by_matrix(det.conjugate(), x) * _adjoint(_inverse(is_singular.choose(identity, x)))
+    left, values, right = _thin_svd(is_singular.choose(x, identity))
+    (phase,) = on_host("det", [product(left, right)], [(det.node.shape, det.dtype)])
+    others = product_of_others(values, [len(det.node.shape)])
+    singular = _by_matrix(phase.conjugate(), x) * product(left * _by_column(others, left), right)
+    # A singular value of zero is a kink of the SVD, whose derivative would be finite and wrong.
+    singular = tape.composite("unknown", singular, x)
+    return [_by_matrix(given[0], x) * is_singular.choose(singular, regular)]
+
+
+def _times_inverse_adjoint(step: Step, factor: Term) -> Cotangents:
+    (x,) = step.operands
+    return [_by_matrix(factor, x) * _adjoint(_inverse(x))]
 
 
 def _slogdet(step: Step, results: Sequence[Term], given: Sequence[Any]) -> Cotangents:
@@ -206,15 +233,7 @@ def _svd(step: Step, results: Sequence[Term], given: Sequence[Any]) -> Cotangent
 
 
 def _svdvals(step: Step, results: Sequence[Term], given: Sequence[Any]) -> Cotangents:
-    (x,), (values,) = step.operands, results
-    *batch, rows, columns = x.node.shape
-    count = sizes.minimum(rows, columns)
-    wanted = [
-        ((*batch, rows, count), x.dtype),
-        (values.node.shape, values.dtype),
-        ((*batch, count, columns), x.dtype),
-    ]
-    left, _, right = on_host("svd", [x], wanted, full_matrices=False)
+    left, _, right = _thin_svd(step.operands[0])
     return [product(left * _by_column(given[0], left), right)]
 
 
