@@ -1,0 +1,1 @@
+"""Checkpoints: a tree of tensors in a folder, to which each process writes its own shards."""
