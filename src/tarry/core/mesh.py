@@ -36,7 +36,7 @@ class Mesh:
     def __init__(self, axes: Mapping[str, int], device: Device | str = "xla") -> None:
         if not isinstance(axes, Mapping) or not axes:
             raise DTypeError(
-                f"a mesh takes the name and the size of each axis, as in {{'data': 4}}, not {axes!r}"
+                f"a mesh takes the name and size of each axis, as in {{'data': 4}}, not {axes!r}"
             )
         for name, size in axes.items():
             if not isinstance(name, str) or not name:

@@ -56,7 +56,7 @@ def with_input_shardings(graph: Graph, inputs: Sequence[Node]) -> Graph:
 
 
 def index_ends(ranges: Sequence[Buffer]) -> list[int]:
-    """The least and the greatest index of each check. In per-shard code every device has its own."""
+    """The least and the greatest index of each check. In per-shard code each device has its own."""
     return [
         int((max if place % 2 else min)(buffer.on_each_device(int64)))
         if isinstance(buffer, DeviceBuffer)

@@ -25,11 +25,11 @@ from tarry.core.metrics import counters
 Extents: TypeAlias = tuple[int, ...]
 Index: TypeAlias = tuple[slice, ...]
 
+_layouts: WeakValueDictionary[tuple[Any, ...], Layout] = WeakValueDictionary()
+
 
 class Layout:
     """How a value lies on the devices. Equal layouts are one object, so that keys are cheap."""
-
-    _known: WeakValueDictionary[tuple[Any, ...], Layout] = WeakValueDictionary()
 
     platform: Platform
     shape: Extents
@@ -53,7 +53,7 @@ class Layout:
         made.mesh = where.mesh if isinstance(where, Sharding) else where
         made.sharding = where if isinstance(where, Sharding) else None
         made.is_per_shard = is_per_shard
-        return Layout._known.setdefault((platform, shape, dtype, where, is_per_shard), made)
+        return _layouts.setdefault((platform, shape, dtype, where, is_per_shard), made)
 
     @functools.cached_property
     def nbytes(self) -> int:

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -38,6 +38,13 @@ def own_settings() -> Iterator[None]:
         jax.set_mesh(None),
     ):
         yield
+
+
+def settings_to_run() -> AbstractContextManager[Any]:
+    """Enough for a compiled program, at a fraction of the cost unless the user is debugging."""
+    config: Any = jax.config
+    is_debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+    return own_settings() if is_debugging else jax.enable_x64(True)
 
 
 @functools.cache

@@ -89,7 +89,7 @@ def required_layout(
 def uneven_shardings(
     graph: Graph, shape: Callable[[Node], Extents], inputs: Mapping[int, Layout]
 ) -> dict[Node, Sharding]:
-    """Uneven shardings, carried through element-wise nodes. XLA would infer a whole copy instead."""
+    """Uneven shardings, carried through element-wise nodes. XLA would infer whole copies."""
     found: dict[Node, Sharding] = {}
     for node in graph.nodes:
         where = None

@@ -12,7 +12,7 @@ import jax
 from tarry.backends.xla import buffers, partitioning
 from tarry.backends.xla.buffers import Layout, XlaBuffer
 from tarry.backends.xla.compilation import Compilation
-from tarry.backends.xla.devices import Platform
+from tarry.backends.xla.devices import Platform, settings_to_run
 from tarry.backends.xla.numbers import Numbers
 from tarry.core import dtypes, processes, sizes
 from tarry.core.buffer import Buffer
@@ -153,7 +153,7 @@ class Part:
             for place in compilation.donated:
                 allocated -= given[place].nbytes
                 given[place].release(lost)
-        with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
+        with settings_to_run():
             results = compilation.executable(*arrays)
         # Waiting puts a failure at the line that caused it, and makes `eval` mean what it says.
         jax.block_until_ready(results)  # type: ignore[no-untyped-call]

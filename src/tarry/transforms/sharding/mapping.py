@@ -230,7 +230,7 @@ class _Call:
                 if node.primitive is not primitives.TO_LOCAL and is_differentiated(*captured):
                     raise TraceError(
                         "a function for ty.shard_map uses a tensor that is being differentiated "
-                        "and is not among its arguments: pass it, or its module, with the spec None",
+                        "and is not an argument: pass it, or its module, with the spec None",
                         origins=[Origin("that use", node.source)] if node.source else [],
                     )
 
