@@ -66,6 +66,16 @@ def test_exif_orientation(tmp_path, name, orientation, turns):
     np.testing.assert_array_equal(reread(tmp_path, image, name, exif=exif), np.rot90(stored, turns))
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_a_mistyped_tag_does_not_stop_a_photo_from_being_turned(tmp_path, name):
+    orientation = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    image = Image.fromarray(COLOUR)
+    stored = reread(tmp_path, image, name)
+    np.testing.assert_array_equal(reread(tmp_path, image, name, exif=exif), np.rot90(stored, -1))
+
+
 def test_files_that_cannot_be_read(tmp_path):
     Image.fromarray(COLOUR).save(tmp_path / "whole.png")
     whole = (tmp_path / "whole.png").read_bytes()

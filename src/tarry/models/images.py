@@ -39,6 +39,11 @@ def read_image(file: str | IO[bytes], name: str, channels: int = 3) -> Image:
             with Image.open(
                 file, formats=[each for each in FORMATS if each in Image.OPEN]
             ) as image:
+                # Once the tags are read their source is dropped, or Pillow would write them back
+                # and fail on any that a camera gave the wrong type.
+                image.load()
+                image.getexif()
+                image.info.pop("exif", None)
                 ImageOps.exif_transpose(image, in_place=True)
                 return _on_white(_in_8_bits(image)).convert("RGB" if channels == 3 else "L")
     except UnidentifiedImageError:
@@ -50,7 +55,7 @@ def read_image(file: str | IO[bytes], name: str, channels: int = 3) -> Image:
             f"{name} has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which could "
             "exhaust memory: scale it down"
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except (OSError, ValueError, TypeError, SyntaxError, EOFError, RuntimeError) as error:
         raise ty.FileError(
             f"cannot read {name}: {getattr(error, 'strerror', None) or error}"
         ) from None
