@@ -129,3 +129,8 @@ def test_mistakes_with_the_transpose():
         ty.conv_transpose(x, weight, stride=2, output_padding=2)
     with pytest.raises(ty.ShapeError, match="nothing is left"):
         ty.conv_transpose(x, weight, padding=2)
+
+
+def test_a_stride_that_no_index_could_hold_is_refused():
+    with pytest.raises(ty.ArgumentError, match="stride must be at most"):
+        ty.conv(ty.ones((1, 1, 4)), ty.ones((1, 1, 2)), stride=2**70)

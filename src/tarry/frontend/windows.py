@@ -19,6 +19,9 @@ Widths: TypeAlias = "int | Sequence[int | Sequence[int]]"
 Padding: TypeAlias = "Widths | Literal['same', 'valid']"
 Border: TypeAlias = "tuple[Size, Size]"
 
+# Of a stride, a dilation or a window's taps. Indices multiply them, and must stay within 64 bits.
+LARGEST_COUNT = (1 << 31) - 1
+
 
 class Sweep(NamedTuple):
     """How a window moves along one axis."""
@@ -83,7 +86,10 @@ def at_least(least: int, given: Any, name: str) -> int:
 
 
 def counts(given: Any, x: Tensor, name: str, least: int = 1) -> list[int]:
-    return [at_least(least, each, name) for each in for_each_axis(given, x, name)]
+    values = [at_least(least, each, name) for each in for_each_axis(given, x, name)]
+    if max(values) > LARGEST_COUNT:
+        raise ArgumentError(f"{name} must be at most {LARGEST_COUNT}, not {max(values)}")
+    return values
 
 
 def _border(given: Any) -> Border:
