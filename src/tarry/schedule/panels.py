@@ -37,7 +37,7 @@ from tarry.schedule.products import sides_of
 # The bytes of a factor that is laid out ahead. Below them every task can afford to pack it, and
 # above them it has blocks enough to give each task its own.
 FACTOR_BYTES = range(1 << 17, 1 << 20)
-# Rows that make it worth two trips through that cache.
+# Rows over which it is worth the extra trip through memory.
 FEWEST_ROWS = 192
 
 
@@ -56,7 +56,8 @@ class _Turn(NamedTuple):
     sources: tuple[int, ...]
     """The slots of the original kernel that they read, as their slots 1, 2 and so on."""
     reader: Kernel
-    is_weight: bool
+    may_be_kept: bool
+    """Whether it is a weight whose new form follows from its one source alone."""
 
 
 def lay_out_factors(
@@ -74,26 +75,24 @@ def lay_out_factors(
                 key = (turn.packings, sources, launch.scalars if last.find(Argument) else ())
                 if key not in packed:
                     packed[key] = Array(turn.count, last.stores[0].value.dtype)
-                    if (
-                        turn.is_weight
-                        and all(map(_is_fixed, turn.packings))
-                        and len(sources) == 1
-                        and sources[0] in inputs
-                    ):
+                    if turn.may_be_kept and sources[0] in inputs:
                         ahead.append(Packing(turn.packings, packed[key], sources[0]))
                     else:
                         arrays = (packed[key], *sources)
                         rest += [
                             Launch(k, arrays, launch.scalars, launch.nodes) for k in turn.packings
                         ]
-                launch = launch._replace(arrays=(*launch.arrays, packed[key]))
-                if launch.part:
-                    launch = launch._replace(part=launch.part._replace(kernel=turn.reader))
-                else:
-                    launch = launch._replace(kernel=turn.reader)
+                launch = _running(launch, turn.reader, packed[key])
             readers.append(launch)
         rest += readers
     return ahead, rest
+
+
+def _running(launch: Launch, kernel: Kernel, extra: Array) -> Launch:
+    launch = launch._replace(arrays=(*launch.arrays, extra))
+    if launch.part is None:
+        return launch._replace(kernel=kernel)
+    return launch._replace(part=launch.part._replace(kernel=kernel))
 
 
 @lru_cache(maxsize=1024)
@@ -154,6 +153,7 @@ def _turned(
     loops: Loops
     if column is None:
         loads, width = [term for term in in_order([left]) if isinstance(term, Load)], 1
+        # Loops that `left` ignores go outermost.
         loops = tuple(sorted([*outer, *fold.loops], key=lambda v: -(distance(loads, v) or 1 << 62)))
         index = flatten_loops(loops)
         packings = [Kernel(loops, (Store(0, index, right),))]
@@ -176,7 +176,8 @@ def _turned(
     sources = tuple({load.slot: None for load in _alone(right).find(Load)})
     canonical = tuple(_canonical(each, sources) for each in packings)
     count = sizes.product(loop.extent for loop in loops)
-    return _Turn(canonical, count, sources, reader, fold.is_convolution)
+    may_be_kept = fold.is_convolution and len(sources) == 1 and all(map(_is_fixed, canonical))
+    return _Turn(canonical, count, sources, reader, may_be_kept)
 
 
 def _in_panels(kernel: Kernel, column: Variable, panel: Variable, lane: Variable) -> list[Kernel]:

@@ -91,7 +91,7 @@ def _multiply_tile(
         number = column / whole.columns
         panel = code.pointer(given.right, dtype) + number * given.panel_stride
         wanted = _share(code, given, whole, row, number, panel)
-        chunk = (wanted.count > 0).choose(_CHUNK_BYTES // dtype.itemsize, given.depth)
+        chunk = (wanted.rows > 0).choose(_CHUNK_BYTES // dtype.itemsize, given.depth)
     table, runs = code.pointer(given.lines, int64) + row, code.pointer(given.runs, int64)
 
     def step(lines: list[Pointer], k: Value) -> None:
@@ -110,8 +110,8 @@ def _multiply_tile(
             unroll = _UNROLL if tile == whole else _UNROLL // 2
             middle = stop - ((stop - start) & unroll - 1)
             with code.loop(start, middle, chunk, totals) as first:
-                with code.loop(0, wanted.count) as each:
-                    line = wanted.first + (each * wanted.stride + first * dtype.itemsize)
+                with code.loop(0, wanted.rows) as taken:
+                    line = wanted.first + (taken * wanted.stride + first * dtype.itemsize)
                     for ahead in range(0, _CHUNK_BYTES, CACHE_LINE):
                         (line + ahead).prefetch()
                 with code.loop(first, (first + chunk).min(middle), unroll, totals) as k:
@@ -131,7 +131,7 @@ class _Wanted(NamedTuple):
 
     first: Pointer
     stride: Value
-    count: Value
+    rows: Value
 
 
 def _share(

@@ -172,26 +172,33 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
     if not fold.is_convolution and _rows_collide(left, row, column):
         run = None
     has_gaps = run is not None and isinstance(left, Load) and left.stride(depth) != 1
-    # A factor that has to be packed is packed again for each block of columns: widen those.
-    deepest = BLOCK_SIDE // (2 if run is None or tile.dtype.itemsize > 4 else 1)
-    if run is not None and not has_gaps and typical(column.extent) <= 2 * tile.columns:
-        # With so few panels little is reused from L1, and whole rows stream best.
-        width = -(-typical(column.extent) // tile.columns) * tile.columns
-        deepest = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // width // tile.lanes * tile.lanes
-    is_row_major = panel_stride is None and products.supplier(right, depth, column) is not None
-    if is_row_major and typical(row.extent) <= FEW_ROWS and typical(column.extent) >= BLOCK_SIDE:
-        # Packing is most of the work, and reads memory best in a shallow block of long rows.
-        deepest = BLOCK_SIDE // 8
-    is_symmetric = _is_symmetric(kernel, left, right, row, column, tile)
-    if is_symmetric:
-        fitting = RIGHT_BLOCK_BYTES // tile.dtype.itemsize // typical(column.extent)
-        deepest = min(deepest, fitting - fitting % tile.lanes)
-    block_depth, _ = _even_block(longest(depth), deepest, tile.lanes)
     source = None if has_gaps else products.supplier(left, row, depth)
     supplier = None if source is None else kernel.find(Load).index(source)
-    return Product(
-        (row, column, depth), tile, run, has_gaps, supplier, panel_stride, block_depth, is_symmetric
-    )
+    product = Product((row, column, depth), tile, run, has_gaps, supplier, panel_stride)
+    product = product._replace(is_symmetric=_is_symmetric(kernel, left, right, row, column, tile))
+    block_depth, _ = _even_block(longest(depth), _deepest(product, right), tile.lanes)
+    return product._replace(block_depth=block_depth)
+
+
+def _deepest(product: Product, right: Term) -> int:
+    """The most terms in a block."""
+    (row, column, depth), tile = product.axes, product.tile
+    columns, elements = typical(column.extent), RIGHT_BLOCK_BYTES // tile.dtype.itemsize
+    is_wide = columns >= BLOCK_SIDE and product.panel_stride is None
+    if is_wide and typical(row.extent) <= FEW_ROWS and products.supplier(right, depth, column):
+        # Packing is most of the work, and reads memory best in a shallow block of long rows.
+        deepest = BLOCK_SIDE // 8
+    elif product.run is not None and not product.has_gaps and columns <= 2 * tile.columns:
+        # With so few panels little is reused from L1, and whole rows stream best.
+        deepest = elements // (-(-columns // tile.columns) * tile.columns)
+    elif product.run is None or tile.dtype.itemsize > 4:
+        # A factor that has to be packed is packed again for each block of columns: widen those.
+        deepest = BLOCK_SIDE // 2
+    else:
+        deepest = BLOCK_SIDE
+    if product.is_symmetric:
+        deepest = min(deepest, elements // columns)
+    return deepest - deepest % tile.lanes
 
 
 def _rows_collide(factor: Term, row: Variable, column: Variable) -> bool:
