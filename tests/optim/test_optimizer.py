@@ -234,3 +234,51 @@ def test_a_step_can_be_differentiated():
 def test_mistakes(call, message):
     with pytest.raises(ty.TarryError, match=message):
         call(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, optim.SGD])
+@pytest.mark.parametrize("narrowed", [ty.Tensor.astype, ty.Tensor.stored_as])
+def test_steps_too_small_for_a_narrow_parameter_add_up(make, narrowed):
+    wide, narrow = ty.ones(2), narrowed(ty.ones(2), ty.bfloat16)
+    optimizer = make([wide, narrow], lr=1e-3)
+    for number in range(30):
+        optimizer.step([ty.asarray([1.0, -1.0])] * 2)
+        if number == 9:
+            wide[1] = narrow[1] = 0.5
+        if number == 19:
+            saved, optimizer = optimizer.state_dict(), make([wide, narrow])
+            optimizer.load_state_dict(saved)
+    assert narrow.tolist() == wide.astype(ty.bfloat16).tolist() == [0.96875, 0.51953125]
+
+
+def test_state_fits_whether_or_not_its_parameters_were_narrow():
+    optimizers = [optim.AdamW(ty.ones(2, dtype=dtype)) for dtype in (ty.float32, ty.float16)]
+    for count, (source, target) in enumerate([optimizers, optimizers[::-1]], 1):
+        source.step(ty.ones(2))
+        target.load_state_dict(source.state_dict())
+        assert target.state_dict()["groups"][0]["steps"].tolist() == [count]
+
+
+def test_a_rate_that_was_read_stays_as_it_was():
+    optimizer = optim.SGD(ty.ones(1), lr=1.0)
+    full = optimizer.lr
+    for share in (0.5, 0.25):
+        optimizer.lr = full * share
+    assert (full.item(), optimizer.lr.item()) == (1, 0.25)
+
+
+def test_a_parameter_of_two_modules_is_clipped_once():
+    first, second = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    second.weight = first.weight
+    grads = ty.grad(lambda pair: ty.sum(pair[0].weight * 3 + pair[1].weight))((first, second))
+    assert optim.clip_grad_norm(grads, 2.0).item() == 4
+    assert [each["weight"].item() for each in grads] == pytest.approx([2, 2])
+
+
+def test_a_compiled_module_is_trained_as_the_module():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight[...] = 5
+    compiled = ty.compile(layer)
+    optimizer = optim.SGD(compiled, lr=1.0)
+    optimizer.step(ty.grad(lambda m: ty.sum(m(ty.ones(1))))(compiled))
+    assert layer.weight.item() == compiled(ty.ones(1)).item() == 4

@@ -50,7 +50,7 @@ class SGD(Optimizer):
 
         def update(_: int, x: ty.Tensor, g: ty.Tensor, state: State) -> ty.Tensor:
             g = g + x * decay if decay else g
-            if state:
+            if "velocity" in state:
                 velocity = state["velocity"]
                 velocity[...] = velocity * momentum + g
                 g = g + velocity * momentum if settings["nesterov"] else velocity

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
@@ -44,6 +45,7 @@ def named_tensors(nested: Any, frozen: bool = False) -> dict[str, ty.Tensor]:
 
 
 def _children(value: Any, frozen: bool) -> Iterable[tuple[Any, Any]]:
+    value = inspect.unwrap(value) if callable(value) else value  # A module may be compiled.
     if isinstance(value, Module):
         return value.named_parameters(frozen=frozen)
     if isinstance(value, Mapping):

@@ -13,6 +13,8 @@ from tarry.optim.names import kept, listing, named_tensors, working_dtype
 
 STATE_FORMAT = "tarry.optim"
 STATE_VERSION = 1
+UNROUNDED = "unrounded"
+"""The slot for the value of a parameter that is stored too narrowly for small steps to move it."""
 
 State = dict[str, ty.Tensor]
 Update = Callable[[int, ty.Tensor, ty.Tensor, State], ty.Tensor]
@@ -45,7 +47,14 @@ def _apply(
         if entry is not None:
             x, gradient, state = entry
             value, gradient = (each.astype(working_dtype(x), copy=False) for each in (x, gradient))
-            x[...] = update(place, value, gradient, state)
+            if UNROUNDED in state:
+                # Where it no longer rounds to the parameter, something else has written to that.
+                unrounded = state[UNROUNDED]
+                is_current = unrounded.astype(x.storage_dtype).astype(value.dtype) == value
+                value = ty.where(is_current, unrounded, value)
+                x[...] = unrounded[...] = update(place, value, gradient, state)
+            else:
+                x[...] = update(place, value, gradient, state)
 
 
 class Group:
@@ -128,6 +137,7 @@ class Optimizer:
         # `zeros_like` would give equal tensors one buffer, and the first step another program.
         state = {
             name: {slot: _fresh_state(x) for slot in self._slots(x, settings)}
+            | ({UNROUNDED: _fresh_state(x)} if x.storage_dtype != working_dtype(x) else {})
             for name, x in named_tensors(holder).items()
         }
         return Group(holder, state, own / lr if lr else 1.0, settings) if state else None
@@ -147,7 +157,7 @@ class Optimizer:
 
     @property
     def lr(self) -> ty.Tensor:
-        """The learning rate. Setting it writes into a tensor, so a compiled step is kept.
+        """A copy of the rate. Setting it writes into a tensor, so a compiled step is kept.
 
         A group with a rate of its own keeps the proportion that it started with.
 
@@ -157,7 +167,7 @@ class Optimizer:
         >>> optimizer.lr.item()
         0.25
         """
-        return self._lr
+        return self._lr.copy()
 
     @lr.setter
     def lr(self, value: float | ty.Tensor) -> None:
@@ -275,7 +285,10 @@ class Optimizer:
         _, steps = _write(group.steps, saved["steps"], "the count of steps")
         writes = [(group.steps, steps[[places[name] for name in group.state]])]
         for name, slots in group.state.items():
-            values = saved["state"][name]
+            values = {slot: x for slot, x in saved["state"][name].items() if slot != UNROUNDED}
+            if UNROUNDED in slots:  # The run may have stored its parameters in another dtype.
+                blank = ty.zeros_like(slots[UNROUNDED])
+                values[UNROUNDED] = saved["state"][name].get(UNROUNDED, blank)
             if values.keys() != slots.keys():
                 raise ty.ModelError(
                     f"the state of {name!r} has {listing(values) or 'nothing'}, and this optimiser "

@@ -57,7 +57,8 @@ def _broadcast(step: Step, total: Total) -> Cotangents:
         return terms.reshaped(moved, (*batch, depth, columns))
 
     merged = Product(terms.swapped(stacked(terms.swapped(left))), stacked(right))
-    return [merged if len(batch) == len(shape) - 2 else terms.reshaped(merged.dense(), shape)]
+    is_fitting = len(shape) >= 2 and batch == shape[:-2]
+    return [merged if is_fitting else terms.reshaped(merged.dense(), shape)]
 
 
 def _only_respells(step: Step) -> bool:

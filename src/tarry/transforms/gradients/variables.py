@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from tarry.transforms.reach import Reach
 
 
 def is_module(value: Any) -> bool:
+    """A compiled module counts as the module."""
+    value = inspect.unwrap(value) if callable(value) else value
     return tree.opts_in(value) and hasattr(value, "named_parameters")
 
 
@@ -47,7 +50,7 @@ class Variables:
         self._layout: list[Tensor | dict[str, Tensor] | None] = []
         for place, leaf in enumerate(leaves):
             if is_module(leaf):
-                self._layout.append(_parameters(leaf))
+                self._layout.append(_parameters(inspect.unwrap(leaf)))
             elif (x := _as_variable(leaf)) is None:
                 self._layout.append(None)
             else:
@@ -110,18 +113,15 @@ class Variables:
             storage: record.result(build.convert(node, storage.dtype), storage.device)._storage
             for storage, node in zip(self._storages, cotangents)
         }
-
-        def gradient(x: Tensor) -> Tensor:
-            found = record.tensor_on(made[x._storage], x._view)
-            found._names = x._names
-            return found
-
+        # A parameter that two modules share has one gradient, which clipping then counts once.
+        found: dict[int, Tensor] = {}
+        for x in self._tensors():
+            found[id(x)] = record.tensor_on(made[x._storage], x._view)
+            found[id(x)]._names = x._names
         leaves = [
-            {name: gradient(x) for name, x in entry.items()}
+            {name: found[id(x)] for name, x in entry.items()}
             if isinstance(entry, dict)
-            else None
-            if entry is None
-            else gradient(entry)
+            else found.get(id(entry))
             for entry in self._layout
         ]
         return tuple(tree.unflatten(self._structure, leaves))
