@@ -158,3 +158,12 @@ def test_a_buffer_is_saved_and_loaded_even_if_its_name_starts_with_an_underscore
     assert not list(layer.parameters())
     with pytest.raises(ty.ArgumentError, match="every module uses"):
         layer.register_buffer("training", ty.zeros(2))
+
+
+def test_a_compiled_layer_is_still_part_of_its_model():
+    model = nn.Sequential(ty.compile(nn.Sequential(nn.RMSNorm(1, eps=0.0), nn.Dropout(1.0))))
+    x = ty.ones(1)
+    assert (model(x).item(), model.eval()(x).item()) == (0, 1)
+    model.load_state_dict({"0.0.weight": x * 3}, assign=True)
+    assert model(x).item() == 3
+    assert ty.grad(lambda m: ty.sum(m(x)))(model)["0.0.weight"].item() == 1

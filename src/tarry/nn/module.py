@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 
@@ -279,7 +280,7 @@ class _Slot(NamedTuple):
         if self.parent is None:
             return self.value
         holder = self.parent.current()
-        return (vars(holder) if isinstance(holder, Module) else holder)[self.key]
+        return _uncompiled((vars(holder) if isinstance(holder, Module) else holder)[self.key])
 
     def replace(self, value: Any) -> None:
         assert self.parent is not None
@@ -308,6 +309,12 @@ def _walk(root: Module) -> Iterator[_Slot]:
         pending += _children(slot)
 
 
+def _uncompiled(value: Any) -> Any:
+    """The module that `ty.compile` made this of, or else the value itself."""
+    inner = inspect.unwrap(value) if callable(value) else value
+    return inner if isinstance(inner, Module) else value
+
+
 def _children(slot: _Slot) -> list[_Slot]:
     """The slots directly inside this one, last first. A reference back up the tree is skipped."""
     holder, owner = slot.value, slot.owner
@@ -323,6 +330,7 @@ def _children(slot: _Slot) -> list[_Slot]:
         items = list(holder.items())
     elif isinstance(holder, list | tuple):
         items = list(enumerate(holder))
+    items = [(key, _uncompiled(value)) for key, value in items]
     prefix = f"{slot.name}." if slot.parent else ""
     return [
         _Slot(f"{prefix}{key}", key, value, slot, owner)
