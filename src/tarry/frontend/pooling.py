@@ -17,6 +17,7 @@ from tarry.frontend.windows import Padding, PerAxis, Sweep
 from tarry.ir import build, combiners, primitives
 from tarry.ir.node import Node
 from tarry.ir.primitives import Primitive
+from tarry.ir.tape import composite
 
 
 class _Pool:
@@ -75,7 +76,10 @@ class _Pool:
             node = lines.part(node, axis, 0, self.places(sweep), sweep.stride)
             node = lines.part(node, len(node.shape) - 1, 0, sweep.taps, sweep.dilation)
         taps = tuple(range(self.x.ndim, len(node.shape)))
-        return Term(build.reduce([node], taps, combiners.folding(primitive, node.dtype))[0])
+        folded = Term(build.reduce([node], taps, combiners.folding(primitive, node.dtype))[0])
+        if primitive is primitives.ADD:
+            return folded
+        return composite("max_pool", folded, Term(node), axes=taps)
 
     def counts(self, sums: Term, with_padding: bool) -> Term:
         """How many elements each of `sums` is of. What hangs over the padding never counts."""
