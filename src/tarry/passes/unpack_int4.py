@@ -25,7 +25,7 @@ _WRAPPING = {
     primitives.FLOOR_DIVIDE,
     primitives.POWER,
     primitives.SHIFT_LEFT,
-    primitives.DOT,
+    *primitives.CONTRACTIONS,
 }
 
 

@@ -141,3 +141,9 @@ def test_any_number_of_threads_gives_the_same_bits():
             both = ((left @ weights.floats.T).numpy() for left in (x.floats, x.floats.eval()))
             results.add(b"".join(each.tobytes() for each in both))
     assert len(results) == 1
+
+
+def test_a_convolution_of_int4_wraps_before_it_is_widened():
+    x, weight = (ty.asarray([[values]], dtype=ty.int4) for values in ([7, 6, 1], [3, 2]))
+    # 33 and 20, in four bits.
+    assert ty.conv(x, weight).astype(ty.int8).tolist() == [[[1, 4]]]
