@@ -178,3 +178,11 @@ def test_mistakes_are_named():
         layer.weight = ty.ones((2, 2))
     with pytest.raises(ValueError, match=r"shape \(\.\.\., 2\), not \(3,\)"):
         layer(ty.ones(3))
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, ty.compile])
+def test_a_gradient_passes_through_the_rounding_of_activations(transform):
+    with ty.options(device="reference"):
+        layer = nn.quantize(linear(normal(9, 64)), "int8", activations=True)
+        gradient = transform(ty.grad(lambda x: layer(x).sum()))(ty.asarray(normal(64, seed=1)))
+        np.testing.assert_allclose(gradient.numpy(), decoded(layer).sum(0), atol=1e-5)

@@ -36,7 +36,7 @@ def quantize(module: AnyModule, format: str, *, activations: bool = False) -> An
     every format. Subclasses of the two layers are left as they are. Returns `module`.
 
     With `activations`, each `Linear` also rounds its input to int8, so that a product with few rows
-    runs on integers. That is faster, and a little less exact.
+    runs on integers. That is faster, and a little less exact. Gradients ignore that rounding.
 
     >>> from tarry import nn
     >>> layer = nn.quantize(nn.Linear(64, 8, bias=False), "int4")
@@ -185,13 +185,17 @@ def _highest_int8(device: ty.Device) -> ty.Tensor:
     return ty.asarray(127, dtype=ty.float32, device=device).eval()
 
 
-def _through_int8(x: ty.Tensor, highest: ty.Tensor) -> ty.Tensor:
+def _rounded_to_int8(x: ty.Tensor, highest: ty.Tensor) -> ty.Tensor:
     """`x` as int8 codes with a scale for each block, which the compiler sees through."""
     wide = checks.widened("a layer with quantised activations", x)
     blocks = ty.reshape(wide, (*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK))
     # A block of zeros has the scale zero and the codes zero.
     scales = ty.max(ty.abs(blocks), axis=-1) / highest
     return ty.dequantize(ty.quantize(wide, scales, ty.int8, axis=-1), scales, x.dtype, axis=-1)
+
+
+# The true derivative of rounding is zero, which would stop all training below such a layer.
+_through_int8 = ty.custom_vjp(_rounded_to_int8, lambda cotangent, *_: (cotangent, None))
 
 
 def _block(width: int) -> int:
