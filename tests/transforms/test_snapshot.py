@@ -344,3 +344,11 @@ def test_a_large_model_that_is_checked_natively_is_seen_to_change(place, change)
     change(layers[place])
     found, expected = compiled(model, x), model(x)
     assert (found.tolist(), found.axis_names) == (expected.tolist(), expected.axis_names)
+
+
+def test_a_captured_tensor_that_out_resizes_is_seen():
+    x, captured = ty.ones(2), ty.zeros(0)
+    function = ty.compile(lambda x: x + captured.sum())
+    assert [function(x).tolist() for _ in range(3)] == [[1, 1]] * 3
+    ty.add(x, 1, out=captured)
+    assert function(x).tolist() == [5, 5]

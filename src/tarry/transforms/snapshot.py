@@ -60,6 +60,12 @@ def _contents(array: NDArray[Any]) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes()
 
 
+def _resizable(tensors: Sequence[Tensor]) -> list[Slot]:
+    """The shapes of the empty tensors. `out=` moves such a one to a storage of another shape."""
+    empty = [x for x in tensors if 0 in x._shape]
+    return [Slot(getattr, x, "_shape", "the shape of a tensor", x._shape) for x in empty]
+
+
 class Snapshot:
     """The values at one moment. Checking containers loops in C alone, over flat lists.
 
@@ -68,7 +74,7 @@ class Snapshot:
 
     def __init__(self, reach: Reach, variables: Sequence[Slot] = ()) -> None:
         groups: dict[Callable[..., Any], dict[tuple[int, Any], Slot]] = {}
-        for slot in reach.slots:
+        for slot in [*reach.slots, *_resizable(reach.tensors)]:
             groups.setdefault(slot.read, {})[id(slot.holder), slot.key] = slot
         self._names = [slot.name for slots in groups.values() for slot in slots.values()]
         self._groups = [
