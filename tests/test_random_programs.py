@@ -6,7 +6,7 @@ import pytest
 from tarry.backends.reference import elements
 from tarry.ir import primitives
 from tarry.runtime import families
-from tests.support.differential import Input, compare_threads, compiled
+from tests.support.differential import Input, compare_threads, compiled, lazily
 from tests.support.random_programs import Program, check, generate
 
 
@@ -47,6 +47,13 @@ def test_recurring_at_many_sizes_on_the_cpu(scale, seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(families, "LARGE_RUN", 0)  # A plan for every magnitude.
     check(generate(seed, scale, calls=5, length=8), device="cpu")
+
+
+@pytest.mark.parametrize("mode", [lazily, compiled])
+@pytest.mark.parametrize(("scale", "seed"), cases({"small": 25, "medium": 5}, slow=100))
+def test_repeated_until_it_is_replayed_or_has_a_shortcut(scale, seed, mode):
+    program = generate(seed, scale, length=20)
+    check(Program(program.lines, program.calls * 4), mode=mode, device="reference")
 
 
 @pytest.mark.parametrize(("scale", "seed"), cases({"small": 15, "medium": 15}, slow=60))

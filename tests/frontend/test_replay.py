@@ -147,3 +147,7 @@ def test_calls_that_never_recur_are_forgotten(monkeypatch):
     for number in range(200):
         x + number // 2
     assert max(len(replay._recipes), len(replay._met_once)) <= 16
+
+
+def test_an_operator_takes_its_operand_by_name():
+    assert [ty.ones(1).__sub__(other=3).item() for _ in CALLS] == [-2] * 3

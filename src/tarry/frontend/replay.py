@@ -247,7 +247,7 @@ def replayed_operator(method: Function) -> Function:
     general = replayed(method)
 
     @functools.wraps(method)
-    def call(x: Tensor, other: Any, /) -> Any:
+    def call(x: Tensor, other: Any) -> Any:
         options, kind = current(), type(other)
         operands: tuple[Tensor, ...]
         if kind is tensor.Tensor and not other._names:
