@@ -6,7 +6,6 @@ import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tarry.core.device import Device
@@ -20,8 +19,25 @@ Entry: TypeAlias = str | Sequence[str] | None
 MOST_DEVICES_DRAWN = 64
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Mesh:
+class _Value:
+    """Unchangeable, and compared by its parts. A dataclass would be taken apart by `compile`."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def _parts(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self.__slots__])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a {type(self).__name__.lower()} cannot be changed")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._parts() == self._parts()
+
+    def __hash__(self) -> int:
+        return hash(self._parts())
+
+
+class Mesh(_Value):
     """The first devices of an XLA platform, as a grid with named axes. The last varies fastest.
 
     >>> mesh = ty.Mesh({"data": 2, "model": 4})
@@ -29,6 +45,7 @@ class Mesh:
     (8, 4)
     """
 
+    __slots__ = ("_axes", "device")
     _axes: tuple[tuple[str, int], ...]
     device: Device
     """The device of the tensors that are sharded over it."""
@@ -61,6 +78,9 @@ class Mesh:
         """The number of devices."""
         return math.prod(self.axes.values())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mesh, (self.axes, self.device)
+
     def __repr__(self) -> str:
         where = "" if str(self.device) == "xla" else f", device={str(self.device)!r}"
         return f"Mesh({self.axes}{where})"
@@ -92,8 +112,7 @@ def position_along(mesh: Mesh, names: Names, device: int) -> int:
     return position
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Sharding:
+class Sharding(_Value):
     """Which devices hold which part of a tensor. It prints as a grid of their numbers.
 
     >>> ty.Sharding(ty.Mesh({"data": 2, "model": 2}), ("data", None))
@@ -105,6 +124,7 @@ class Sharding:
     +------+
     """
 
+    __slots__ = ("_splits", "mesh")
     mesh: Mesh
     _splits: tuple[Names, ...]
 
@@ -138,6 +158,9 @@ class Sharding:
     def replica(self, device: int) -> int:
         """Where a device comes among those that hold the same part, counting from 0."""
         return position_along(self.mesh, unused_axes(self), device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding, (self.mesh, self.spec)
 
     def __repr__(self) -> str:
         title = f"{self.spec} over {self.mesh}"

@@ -31,6 +31,8 @@ from tarry.runtime.evaluate import evaluate, graph_lock
 
 # A chain this long is evaluated unasked, so that a loop that never reads stays bounded.
 MAX_DEPTH = 2000
+# XLA takes up to 10 ms to compile a step, so its loops are cut into shorter pieces.
+MAX_XLA_DEPTH = 300
 # Nor may its steps be so wide that this many results come with nothing evaluated.
 MAX_RESULTS = 4000
 # How far past a limit to wait for the instruction at which the last flush came.
@@ -359,7 +361,7 @@ def changed(storage: Storage, eager: bool) -> None:
 def _is_due(storage: Storage) -> bool:
     """Whether to flush here. A loop is cut at one instruction, so its pieces are one program."""
     load = max(
-        storage.node.depth / MAX_DEPTH,
+        storage.node.depth / (MAX_XLA_DEPTH if storage.device.kind == "xla" else MAX_DEPTH),
         _thread.pending.results / MAX_RESULTS,
         _thread.pending.imported_bytes / MAX_IMPORTED_BYTES,
     )

@@ -149,3 +149,8 @@ def test_the_variable_gives_virtual_devices():
     )
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "TARRY_XLA_CPU_DEVICES": "3"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"3\n"
+
+
+def test_running_out_of_memory_names_the_tensor():
+    with pytest.raises(MemoryError, match=r"tensor of shape \(1125899906842624,\)"):
+        (ty.arange(2**50) + 1).eval()

@@ -35,6 +35,7 @@ def test_tensor_parallel_logits_match_one_devices():
 
     np.testing.assert_allclose(model(IDS).numpy(), expected, atol=1e-5 * abs(expected).max())
     found = collectives(decoder._all_logits)
-    print(found)
+    # One after attention and one after the MLP. GPT-2 keeps queries, keys and values side by side
+    # in one weight, so their activations also move to the devices that have their heads.
     assert found["all-reduce"] == 2 * model.layer_count
-    assert "all-gather" not in found
+    assert found.keys() == {"all-reduce", "collective-permute"}

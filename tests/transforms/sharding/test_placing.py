@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -188,3 +190,10 @@ def test_saving(tmp_path):
 def test_mistakes(call, message):
     with pytest.raises(ty.TarryError, match=message):
         call(ty.ones((4, 2)))
+
+
+def test_a_mesh_can_be_an_argument_and_threads_can_share_one():
+    fast = ty.compile(lambda x, mesh: ty.shard(x, mesh, ("data",)).sum())
+    with ThreadPoolExecutor(3) as pool:
+        totals = pool.map(lambda k: fast(ty.full(8, k, device="xla"), LINE).item(), range(30))
+    assert list(totals) == list(range(0, 240, 8))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarry.backends.xla import communication
-from tarry.backends.xla.devices import Platform, own_settings
+from tarry.backends.xla.devices import Platform, own_settings, settings_to_run
 from tarry.backends.xla.elements import held_as
 from tarry.core.buffer import Buffer
 from tarry.core.device_buffer import DeviceBuffer
@@ -63,6 +63,21 @@ class Layout:
     def is_spread(self) -> bool:
         """Whether a program that reads it has to run on its mesh."""
         return self.is_per_shard or self.sharding is not None
+
+    @functools.cached_property
+    def is_split(self) -> bool:
+        return self.sharding is not None and math.prod(tile_counts(self.sharding)) > 1
+
+    @functools.cached_property
+    def has_remote_parts(self) -> bool:
+        """Whether some process lacks a part. All must agree, since all then gather it together."""
+        if self.sharding is None or len(self.platform.local) == len(self.platform.devices):
+            return False
+        held: dict[int, set[Any]] = {}
+        for number, device in enumerate(self.platform.devices):
+            part = _ends(self.sharding.index(number, self.shape))
+            held.setdefault(device.process_index, set()).add(part)
+        return min(map(len, held.values())) < len(set().union(*held.values()))
 
     @functools.cached_property
     def array_shape(self) -> Extents:
@@ -116,6 +131,11 @@ class XlaBuffer(DeviceBuffer):
         with own_settings():
             return XlaBuffer(self.jax_array.copy(), self.layout)
 
+    def number(self, dtype: DType) -> Any:
+        if self.layout.shape or self.layout.is_per_shard or dtype.is_narrow_float:
+            return super().number(dtype)
+        return _fetched(self.jax_array).item()
+
     def local_tiles(self) -> list[tuple[int, Index, Any]]:
         """Each of this process's devices, its part, and the jax array that has that part first."""
         devices = self.layout.platform.devices
@@ -129,11 +149,10 @@ class XlaBuffer(DeviceBuffer):
                 "this tensor is a value of a function for ty.shard_map, and differs from one "
                 "device to the next: return it from that function, and read the result"
             )
+        if not layout.is_split:
+            return Buffer.copy_of(_fetched(self.jax_array), layout.dtype)
         tiles = {_ends(index): (index, tile) for _, index, tile in self.local_tiles()}
-        is_local = sum(math.prod(extents(index)) for index, _ in tiles.values()) == math.prod(
-            layout.shape
-        )
-        if not is_local:
+        if layout.has_remote_parts:
             tiles = {(): (tuple(slice(0, n) for n in layout.shape), self._gathered())}
         buffer = Buffer.allocate(self.nbytes)
         if layout.dtype.is_packed:
@@ -148,12 +167,13 @@ class XlaBuffer(DeviceBuffer):
         if not self.layout.is_per_shard:
             return super().on_each_device(dtype)
         is_local = self.jax_array.is_fully_addressable
-        return np.array(jax.device_get(self.jax_array if is_local else self._gathered()))
+        return _fetched(self.jax_array if is_local else self._gathered()).copy()
 
     def _gathered(self) -> Any:
         """The whole array on one of this process's devices. Every process must ask for it."""
         everywhere = self.layout.platform.everywhere(self.layout.mesh)
-        return communication.moved(self.jax_array, everywhere).addressable_data(0)
+        with self.layout.platform.launching:
+            return communication.moved(self.jax_array, everywhere).addressable_data(0)
 
 
 def extents(index: Index) -> Extents:
@@ -168,9 +188,14 @@ def _first(shape: Sequence[int]) -> tuple[Any, ...]:
     return (*[slice(0, extent) for extent in shape], ...)
 
 
+def _fetched(array: Any) -> NDArray[Any]:
+    with settings_to_run():
+        return np.asarray(array)
+
+
 def unpadded(tile: Any, index: Index) -> NDArray[Any]:
     """A part's elements. They may be jax's own memory, and are to be copied at once."""
-    return np.asarray(jax.device_get(tile))[_first(extents(index))]
+    return _fetched(tile)[_first(extents(index))]
 
 
 def upload(layout: Layout, read: Callable[[Index], NDArray[Any]]) -> XlaBuffer:

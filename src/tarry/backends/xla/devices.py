@@ -41,10 +41,11 @@ def own_settings() -> Iterator[None]:
 
 
 def settings_to_run() -> AbstractContextManager[Any]:
-    """Enough for a compiled program, at a fraction of the cost unless the user is debugging."""
+    """Enough to run a program or read a result. It is cheap unless the user is debugging."""
     config: Any = jax.config
     is_debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
-    return own_settings() if is_debugging else jax.enable_x64(True)
+    is_guarded = config.jax_transfer_guard_device_to_host not in (None, "allow")
+    return own_settings() if is_debugging or is_guarded else jax.enable_x64(True)
 
 
 @functools.cache
@@ -78,6 +79,8 @@ class Platform:
         """The numbers of this process's devices."""
         self.alone = SingleDeviceSharding(self.devices[self.local[0]])
         """Where a tensor is that is not sharded."""
+        self.launching = threading.Lock()
+        """Two threads' programs must reach every device in one order, or collectives deadlock."""
         self._meshes: dict[Mesh, jax.sharding.Mesh] = {}
 
     def mesh(self, mesh: Mesh) -> jax.sharding.Mesh:

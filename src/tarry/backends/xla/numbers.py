@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tarry.backends.xla.elements import Array, held_as
 from tarry.core.sizes import Expression, Size, Symbol
@@ -42,15 +42,16 @@ class Numbers:
     def key(self, symbols: Mapping[Symbol, int]) -> tuple[int, ...]:
         return tuple([extent.evaluate(symbols) for extent in self._extents])
 
-    def packed(self, scalars: Sequence[float], symbols: Mapping[Symbol, int]) -> list[NDArray[Any]]:
-        with np.errstate(over="ignore"):
-            arrays = [
-                np.array([scalars[position] for position in positions], dtype)
-                for dtype, positions in self._scalars.items()
-            ]
+    def packed(self, scalars: Sequence[float], symbols: Mapping[Symbol, int]) -> list[bytes]:
+        """The contents of each array."""
+        # Like a cast in C, and unlike `struct`, an `array` takes a float that is too large to inf.
+        arrays = [
+            array("B" if dtype.kind == "b" else dtype.char, map(scalars.__getitem__, positions))
+            for dtype, positions in self._scalars.items()
+        ]
         if self._offsets:
-            arrays.append(np.array([each.evaluate(symbols) for each in self._offsets], np.int64))
-        return arrays
+            arrays.append(array("q", [each.evaluate(symbols) for each in self._offsets]))
+        return [each.tobytes() for each in arrays]
 
     def types(self) -> list[tuple[int, np.dtype[Any]]]:
         """The length and the dtype of each packed array."""
@@ -69,8 +70,8 @@ class Numbers:
             return offsets[size] if size in offsets else size.evaluate(symbols)
 
         return value_of, {
-            position: array[place]
-            for array, positions in zip(arrays, self._scalars.values())
+            position: numbers[place]
+            for numbers, positions in zip(arrays, self._scalars.values())
             for place, position in enumerate(positions)
         }
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from tarry.backends.xla import buffers, partitioning
 from tarry.backends.xla.buffers import Layout, XlaBuffer
@@ -25,6 +25,8 @@ from tarry.ir.primitives import PARAMETER
 
 # The compilations that one graph keeps.
 MOST_COMPILATIONS = 256
+
+_LOST = "this value was given up to an update that did not finish"
 
 
 class Plan(NamedTuple):
@@ -54,11 +56,13 @@ class XlaProgram:
         layouts = [getattr(inputs[position], "layout", None) for position in self._parameters]
         key = (self._numbers.key(sizes), *layouts)
         results: dict[Node, Buffer] = {}
-        with _translated_errors():
+        try:
             plan = self._by_arguments.get(key) or self._plan(key, layouts, sizes)
             self._last, start = plan, time.perf_counter_ns()
             for part in plan.parts:
                 results.update(zip(part.outputs, part.run(inputs, scalars, sizes)))
+        except jax.errors.JaxRuntimeError as error:
+            raise _translated(error) from None
         if timings is not None:
             timings.append((start, time.perf_counter_ns()))
         for node, reason in plan.refusals.items():
@@ -146,30 +150,33 @@ class Part:
         if compilation.label:
             processes.arrive(compilation.label)
         allocated = compilation.output_bytes
-        if compilation.donated:
-            lost = EvaluationError(
-                "this value was given up to an update that did not finish", source=None
-            )
+        try:
+            with settings_to_run(), compilation.platform.launching:
+                results = compilation.executable(*arrays)
+        finally:
+            lost = EvaluationError(_LOST, source=None)
             for place in compilation.donated:
                 allocated -= given[place].nbytes
                 given[place].release(lost)
-        with settings_to_run():
-            results = compilation.executable(*arrays)
-        # Waiting puts a failure at the line that caused it, and makes `eval` mean what it says.
-        jax.block_until_ready(results)  # type: ignore[no-untyped-call]
+        del arrays, given  # Whatever needs no result is done while the devices work.
+        outputs = list(map(XlaBuffer, results, compilation.output_layouts))
         counters.kernels_run += 1
         counters.bytes_allocated += max(allocated, 0)
-        return list(map(XlaBuffer, results, compilation.output_layouts))
+        # Waiting puts a failure at the line that caused it, and makes `eval` mean what it says.
+        # The results of one run become ready together.
+        results[0].block_until_ready()
+        return outputs
 
     def _numbers(self, scalars: Sequence[float], symbols: Mapping[Symbol, int]) -> list[Any]:
         compilation, arrays = self.compilation, []
-        for place, numbers in enumerate(compilation.numbers.packed(scalars, symbols)):
-            encoded, array = self._sent[place]
-            if encoded != numbers.tobytes():
+        for place, encoded in enumerate(compilation.numbers.packed(scalars, symbols)):
+            sent, array = self._sent[place]
+            if sent != encoded:
+                numbers = np.frombuffer(encoded, compilation.numbers.types()[place][1])
                 dtype = dtypes.named(numbers.dtype.name)
                 layout = Layout.of(compilation.platform, numbers.shape, dtype, compilation.mesh)
                 array = buffers.upload(layout, numbers.__getitem__).jax_array
-                self._sent[place] = numbers.tobytes(), array
+                self._sent[place] = encoded, array
             arrays.append(array)
         return arrays
 
@@ -185,11 +192,7 @@ def _placed(buffer: Buffer, layout: Layout, is_donated: bool) -> XlaBuffer:
     return placed
 
 
-@contextmanager
-def _translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-            raise MemoryError(str(error)) from None
-        raise EvaluationError(f"XLA could not run this computation: {error}") from None
+def _translated(error: Exception) -> Exception:
+    if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        return MemoryError(str(error))
+    return EvaluationError(f"XLA could not run this computation: {error}")
