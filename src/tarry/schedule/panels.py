@@ -52,7 +52,7 @@ class Packing(NamedTuple):
 class _Turn(NamedTuple):
     packings: tuple[Kernel, ...]
     """They store to slot 0, and are equal wherever the same work is done on other arrays."""
-    count: Size
+    length: Size
     sources: tuple[int, ...]
     """The slots of the original kernel that they read, as their slots 1, 2 and so on."""
     reader: Kernel
@@ -74,7 +74,7 @@ def lay_out_factors(
                 last, sources = turn.packings[-1], tuple(launch.arrays[k] for k in turn.sources)
                 key = (turn.packings, sources, launch.scalars if last.find(Argument) else ())
                 if key not in packed:
-                    packed[key] = Array(turn.count, last.stores[0].value.dtype)
+                    packed[key] = Array(turn.length, last.stores[0].value.dtype)
                     if turn.may_be_kept and sources[0] in inputs:
                         ahead.append(Packing(turn.packings, packed[key], sources[0]))
                     else:

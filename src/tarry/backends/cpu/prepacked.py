@@ -31,7 +31,7 @@ class PrepackedProgram:
 
 
 def _packed(weights: Buffer, packer: Program) -> Buffer:
-    kept = weights.derived or {}
+    kept: dict[Program, Buffer] = weights.derived or {}
     if packer not in kept:
         (kept[packer],) = packer.run([weights], (), {})
         if weights.is_owned:
