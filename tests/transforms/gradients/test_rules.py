@@ -258,6 +258,7 @@ def test_each_operation_agrees_when_every_step_is_evaluated(name):
         check_row(name, is_complex=False, order=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_each_operation_agrees_when_every_size_is_symbolic(name, monkeypatch):
     def all_symbols(history, values):
