@@ -36,8 +36,8 @@ def settled(x: Tensor, action: str) -> Storage:
     """The storage of `x`, evaluated."""
     if _is_stand_in(x):
         raise TraceError(
-            f"cannot {action} inside a function for ty.elementwise or ty.reduce: it runs once, for "
-            "all the elements. Choose between values with ty.where"
+            f"cannot {action} inside a function for ty.elementwise, ty.reduce or ty.shard_map: it "
+            "runs once, for all the elements. Choose between values with ty.where"
         )
     if has_no_value(x):
         raise TraceError(

@@ -46,8 +46,10 @@ def on_host(x: Tensor, cell: Storage) -> Tensor:
     buffer = cell.node.payload
     if not isinstance(buffer, DeviceBuffer) or buffer.error is not None:
         return x
+    # A copy of its own: a program on the host may yet overwrite the one that the buffer keeps.
+    copy = buffer.download()
     with graph_lock():
-        node = successor(cell.node, buffer.on_host())
+        node = successor(cell.node, copy)
     made = record.tensor_on(Storage(node, cell.dtype, cell.device, cell.recording), x._view)
     made._names = x._names
     return made
@@ -99,7 +101,7 @@ def sharding_of(x: Tensor) -> Sharding | None:
             return known_sharding(node)
         del node
     value = _sharded_value(x)
-    return value and known_sharding(value)
+    return None if value is None else known_sharding(value)
 
 
 def local_shards(x: Tensor) -> list[Shard]:

@@ -109,6 +109,7 @@ def test_xla_does_no_algebra_that_changes_a_value():
     half, large = build.convert(x, dtypes.bfloat16), build.constant(1e8, x.shape, x.dtype)
     nodes = [
         apply("divide", x, y),
+        apply("add", apply("multiply", x, y), x),
         apply("divide", apply("divide", x, y), 3.0),
         apply("divide", x, apply("sqrt", y)),
         apply("multiply", apply("multiply", x, 0.3), 0.7),

@@ -135,6 +135,13 @@ def test_gradients_pass_through(device):
     assert ty.grad(lambda x: ty.grad(loss)(x).sum())(x).tolist() == [0, 6, 12, 18, 24]
 
 
+def test_a_gradient_on_the_cpu_is_updated_in_place_and_leaves_its_copies_alone():
+    gradient = ty.grad(lambda x: ty.shard(x, LINE, ("data",)).sum())(ty.ones(4, device="cpu"))
+    copy = gradient.to_device("reference")
+    gradient += 1
+    assert (np.from_dlpack(gradient).tolist(), copy.tolist()) == ([2] * 4, [1] * 4)
+
+
 @each_mode
 def test_training_follows_one_device_and_the_state_follows_the_weights(transform):
     def losses(place):

@@ -195,7 +195,8 @@ def _fetched(array: Any) -> NDArray[Any]:
 
 def unpadded(tile: Any, index: Index) -> NDArray[Any]:
     """A part's elements. They may be jax's own memory, and are to be copied at once."""
-    return _fetched(tile)[_first(extents(index))]
+    part: NDArray[Any] = _fetched(tile)[_first(extents(index))]
+    return part
 
 
 def upload(layout: Layout, read: Callable[[Index], NDArray[Any]]) -> XlaBuffer:
@@ -227,7 +228,7 @@ def converted(buffer: Buffer, layout: Layout) -> XlaBuffer:
         if given.platform is layout.platform and not (given.is_spread or layout.is_spread):
             return _repeated(buffer, layout)
     whole = buffer.array(layout.shape, layout.dtype)
-    return upload(layout, lambda index: whole[(*index, ...)])
+    return upload(layout, whole.__getitem__)
 
 
 def _repeated(buffer: XlaBuffer, layout: Layout) -> XlaBuffer:

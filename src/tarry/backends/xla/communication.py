@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from tarry.backends.xla import joining
-from tarry.backends.xla.devices import own_settings
+from tarry.backends.xla.devices import ArrayType, own_settings
 from tarry.core import processes
 
 
@@ -28,7 +28,7 @@ def _mover(source: jax.ShapeDtypeStruct, target: jax.sharding.Sharding) -> tuple
 def moved(array: Any, target: jax.sharding.Sharding) -> Any:
     """An array in another sharding over the same devices."""
     with own_settings():
-        source = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+        source = ArrayType(array.shape, array.dtype, sharding=array.sharding)
         move, label = _mover(source, target)
         if label:
             processes.arrive(label)

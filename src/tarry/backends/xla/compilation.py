@@ -11,7 +11,7 @@ import jax
 
 from tarry.backends.xla import communication, partitioning
 from tarry.backends.xla.buffers import Extents, Layout
-from tarry.backends.xla.devices import Platform, own_settings
+from tarry.backends.xla.devices import ArrayType, Platform, own_settings
 from tarry.backends.xla.elements import Array, held_as
 from tarry.backends.xla.numbers import Numbers
 from tarry.backends.xla.operations import Operations
@@ -24,7 +24,7 @@ from tarry.ir.node import Node
 from tarry.ir.primitives import PARAMETER, SHARD, SHARD_LIKE
 
 # By default XLA keeps a half in float32 from one operation to the next.
-_OPTIONS = {"xla_allow_excess_precision": False}
+_OPTIONS: dict[str, str | bool] = {"xla_allow_excess_precision": False}
 
 
 class Compilation:
@@ -144,7 +144,7 @@ class Compilation:
                 keep_unused=True,
             )
             return function.lower(
-                *[jax.ShapeDtypeStruct(shape, dtype, sharding=at) for shape, dtype, at in types]
+                *[ArrayType(shape, dtype, sharding=at) for shape, dtype, at in types]
             )
 
     def compile(self) -> None:

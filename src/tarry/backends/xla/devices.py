@@ -21,6 +21,10 @@ from tarry.core.mesh import Mesh, Sharding, splits_of
 
 MOST_CPU_DEVICES = 1024
 
+# jax has no annotations for these.
+ArrayType: Any = jax.ShapeDtypeStruct
+constrained: Any = jax.lax.with_sharding_constraint
+
 _starting = threading.Lock()
 
 

@@ -77,6 +77,8 @@ class Elements:
             operands[1] = self._hide(operands[1])
         rule = None if dtype.is_inexact else _ON_INTEGERS.get(primitive)
         result = (rule or _RULES[primitive])(*operands)
+        if primitive is primitives.MULTIPLY and dtype.is_float and not dtype.is_narrow_float:
+            return _rounded(result)
         return narrowed(self._hide(result) if primitive in _CANCELLED else result, node.dtype)
 
     def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
@@ -90,6 +92,14 @@ class Elements:
             else:
                 values[node] = self.apply(node, [values[each] for each in node.operands])
         return [values[output] for output in graph.outputs]
+
+
+def _rounded(product: Array) -> Array:
+    """The same value, which XLA's code generator can no longer fuse into a multiply-add.
+
+    Fused, `x * scale - max(x * scale)` is not 0 at the maximum, and a softmax can overflow.
+    """
+    return lax.select(product == product, product, lax.full_like(product, math.nan))
 
 
 @functools.cache

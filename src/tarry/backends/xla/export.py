@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tarry.backends.xla.devices import Platform, own_settings
+from tarry.backends.xla.devices import ArrayType, Platform, own_settings
 from tarry.backends.xla.elements import Array, held_as
 from tarry.backends.xla.numbers import passed_as
 from tarry.backends.xla.operations import Operations
@@ -48,9 +48,9 @@ def exported(module: Module, platform: Platform) -> jax.export.Exported:
     with own_settings():
         known = _dimensions([extent for shape, _ in tensors for extent in shape])
         types = [
-            jax.ShapeDtypeStruct((), np.int64)
+            ArrayType((), np.int64)
             if isinstance(each, Symbol)
-            else jax.ShapeDtypeStruct([_value(n, known) for n in each[0]], held_as(each[1]))
+            else ArrayType([_value(n, known) for n in each[0]], held_as(each[1]))
             for each in module.arguments
         ]
 

@@ -45,7 +45,7 @@ class Numbers:
     def packed(self, scalars: Sequence[float], symbols: Mapping[Symbol, int]) -> list[bytes]:
         """The contents of each array."""
         # Like a cast in C, and unlike `struct`, an `array` takes a float that is too large to inf.
-        arrays = [
+        arrays: list[array[Any]] = [
             array("B" if dtype.kind == "b" else dtype.char, map(scalars.__getitem__, positions))
             for dtype, positions in self._scalars.items()
         ]

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from tarry.backends.xla.buffers import Extents, Layout
-from tarry.backends.xla.devices import Platform, partition_spec
+from tarry.backends.xla.devices import Platform, constrained, partition_spec
 from tarry.backends.xla.elements import Array
 from tarry.backends.xla.operations import Operations
 from tarry.core.device import Device
@@ -110,7 +110,7 @@ def entering(array: Array, layout: Layout, shape: Extents) -> Array:
         return array
     if layout.array_shape != layout.shape:
         array = lax.slice(array, [0] * array.ndim, layout.shape)
-        array = lax.with_sharding_constraint(array, layout.placement)
+        array = constrained(array, layout.placement)
     return lax.reshape(array, shape)
 
 
@@ -180,7 +180,7 @@ class Interpreter:
             (where,) = node.attributes
             is_split = isinstance(where, Sharding)
             wanted = platform.named(where) if is_split else platform.everywhere(self._mesh)
-            return lax.with_sharding_constraint(operands[0], wanted)
+            return constrained(operands[0], wanted)
         if primitive not in (TO_LOCAL, TO_GLOBAL):
             return self._operations.compute(node, operands)
         (sharding,), (x,) = node.attributes, node.operands

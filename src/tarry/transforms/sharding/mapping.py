@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def shard_map(
         raise DTypeError(
             f"in_specs has one spec for each argument, as in [('data', None)], not {in_specs!r}"
         )
-    for spec in [*in_specs, None]:
+    for spec in [None, *in_specs]:  # A mistake in the mesh or a spec belongs to this line.
         Sharding(mesh, () if spec is None else spec)
 
     @functools.wraps(fn, updated=())
@@ -82,18 +82,15 @@ def shard_map(
         # One shard's values are computed only as part of a whole.
         with storage.paused():
             results, structure = _Call(fn, mesh).results(args, in_specs, out_specs)
-        leaves = [each if isinstance(each, _Result) else None for each in results]
-        made = [each and like(each.tile, each.value, mesh) for each in leaves]
-        return tree.unflatten(
-            structure, [old if new is None else new for old, new in zip(results, made)]
-        )
+        leaves = [like(x.tile, x.value, mesh) if isinstance(x, _Result) else x for x in results]
+        return tree.unflatten(structure, leaves)
 
     return mapped
 
 
-class _Result:
-    def __init__(self, tile: Tensor, value: Node) -> None:
-        self.tile, self.value = tile, value
+class _Result(NamedTuple):
+    tile: Tensor
+    value: Node
 
 
 class _Call:

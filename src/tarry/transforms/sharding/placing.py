@@ -52,9 +52,9 @@ def sharding_for(x: Tensor, mesh: Mesh, spec: Sequence[Entry]) -> Sharding:
     return sharding
 
 
-def like(x: Tensor, value: Node, mesh_or_tensor: Mesh | Tensor) -> Tensor:
-    """A tensor of `value`, with the dtype and the names of `x`."""
-    made = record.result(value, mesh_or_tensor.device, x.dtype)
+def like(x: Tensor, value: Node, beside: Mesh | Tensor) -> Tensor:
+    """A tensor of `value` on the device of `beside`, with the dtype and the names of `x`."""
+    made = record.result(value, beside.device, x.dtype)
     made._names = x._names
     return made
 
@@ -131,7 +131,7 @@ def shard(x: Any, mesh: Mesh, spec: Sequence[Entry], minibatch: bool = False) ->
     whole = _on_host(x)
     if is_alone:
         _require_agreement(whole)
-    value = _placed(whole.shape, x.storage_dtype, sharding, lambda index: whole[(*index, ...)])
+    value = _placed(whole.shape, x.storage_dtype, sharding, whole.__getitem__)
     return like(x, value, mesh)
 
 
