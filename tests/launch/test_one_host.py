@@ -23,7 +23,8 @@ STUBBORN = """
 def test_a_script_runs_as_under_python_and_knows_its_place(launcher):
     (launcher.folder / "sibling.py").write_text("word = 'found'")
     script = launcher.script("""
-        import sibling
+        import atexit, sibling
+        atexit.register(lambda: print(sys.modules["__main__"].rank, file=sys.stderr))
         print(__name__, sibling.word, sys.argv[1:], ty.process_rank(), ty.process_count())
         print(repr(sys.stdin.read()), processes.exchange("a test", rank * 10))
         if (child := os.fork()) == 0:
@@ -43,6 +44,7 @@ def test_a_script_runs_as_under_python_and_knows_its_place(launcher):
             f"{typed} [0, 10]",
             "not UTF-8: \ufffd, and no line break",
         ]
+        assert f"[{rank}] {rank}\n" in job.err
         assert f"[{rank}] this is a child of rank {rank}\n" in job.err
 
 

@@ -127,3 +127,35 @@ def test_a_checkpoint_moves_between_meshes_and_numbers_of_processes(launcher):
         devices = {"TARRY_XLA_CPU_DEVICES": str(4 // processes)}
         job = launcher.start("-n", processes, script, "load", environment=devices).end()
         assert job.out.count(f"read {1024 // processes}\n") == processes
+
+
+def test_values_cross_between_processes_and_disagreements_raise_on_all(launcher):
+    script = launcher.script("""
+        import numpy as np
+        mesh = ty.Mesh({"data": 2, "model": 2})
+        rows = np.arange(6).reshape(2, 3) + 6 * rank
+        x = ty.shard(rows, mesh, ("data", "model"), minibatch=True)
+        whole = np.arange(12).reshape(4, 3)
+        assert x.tolist() == ty.unshard(x).tolist() == whole.tolist()
+        assert (x.T @ x).tolist() == (whole.T @ whole).tolist()
+        ty.save_checkpoint("run", [x.T, x[1:, ::2], x * 2])
+        found = [each.tolist() for each in ty.load_checkpoint("run")]
+        assert found == [each.tolist() for each in (whole.T, whole[1:, ::2], whole * 2)]
+        for mistake in [
+            lambda: ty.shard(rows, mesh, (None, None)),
+            lambda: ty.shard(rows[rank:], mesh, ("data", None), minibatch=True),
+            lambda: ty.shard(rows, mesh, ("model", None), minibatch=True),
+            lambda: ty.shard(whole, ty.Mesh({"data": 2}), ("data", None)),
+            lambda: ty.load_checkpoint(["run", "none"][rank], like=[x.T], missing_ok=True),
+        ]:
+            try:
+                mistake()
+            except ty.TarryError as error:
+                print("refused", error.message)
+    """)
+    job = launcher.start("-n", 2, script, environment={"TARRY_XLA_CPU_DEVICES": "2"}).end()
+    words = ["ty.random.seed", "same shape", "its own process", "use them all", "same checkpoint"]
+    for rank in (0, 1):
+        messages = [line for line in job.lines(rank) if line.startswith("refused")]
+        assert len(messages) == len(words), messages
+        assert all(map(str.__contains__, messages, words)), messages

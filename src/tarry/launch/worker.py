@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import runpy
 import signal
 import socket
 import sys
@@ -13,8 +12,9 @@ import threading
 import time
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from queue import SimpleQueue
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from tarry.core import processes
@@ -124,8 +124,11 @@ class Worker:
 
 def _run(script: str) -> int:
     """Run it as Python itself would, and give the exit status."""
+    # `runpy` would take the module away afterwards, from threads and exit handlers that need it.
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = script
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(compile(Path(script).read_bytes(), script, "exec", dont_inherit=True), vars(module))
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return (request.code or 0) % 256

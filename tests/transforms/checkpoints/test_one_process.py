@@ -114,7 +114,7 @@ def test_a_kill_at_any_instant_leaves_a_whole_checkpoint(before, run, tmp_path):
 
     def copy_if_new(frame, event, _):
         if event == "c_return":
-            paths = [Path(top, name) for top, *names in os.walk(run) for name in sum(names, [])]
+            paths = list(run.rglob("*"))
             key = frozenset((path, path.stat().st_size, path.stat().st_ino) for path in paths)
             if key not in copies:
                 copies[key] = shutil.copytree(run, tmp_path / str(len(copies)))

@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 from tarry.core import processes
 from tarry.core.errors import DeviceError
@@ -49,7 +49,7 @@ def join() -> None:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     _bypass_proxy(host)
     # That service would swallow the SIGTERM by which the launcher stops a process.
-    jax.config.update("jax_enable_preemption_service", False)
+    jax.config.update("jax_enable_preemption_service", False)  # type: ignore[no-untyped-call]
     jax.distributed.initialize(
         coordinator_address=address,
         coordinator_bind_address=address,
@@ -61,7 +61,7 @@ def join() -> None:
         heartbeat_timeout_seconds=PATIENCE_SECONDS,
     )
     atexit.register(_leave, member)
-    if jax.config.jax_cpu_collectives_implementation == "gloo":
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
         xla_bridge.register_backend_factory(
             "cpu", lambda: _cpu_client(member.address), fail_quietly=False
         )
@@ -77,7 +77,7 @@ def _bypass_proxy(host: str) -> None:
     """gRPC would send even loopback traffic to a proxy that was set up for downloads."""
     others = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
     os.environ["no_grpc_proxy"] = f"{host},{others}".rstrip(",")  # noqa: SIM112
-    jax.config.update("jax_check_proxy_envs", False)
+    jax.config.update("jax_check_proxy_envs", False)  # type: ignore[no-untyped-call]
 
 
 def _cpu_client(address: str) -> Any:
