@@ -54,7 +54,8 @@ class Marked(Node):
 def definition_of(node: Node) -> Definition:
     if type(node) is Marked and node.definition is not None:
         return node.definition._replace(source=node.source)
-    return Definition(node.primitive, node.operands, node.attributes, node.source)
+    # A tuple of its own, or evaluation would not see that the operands are held, and reuse them.
+    return Definition(node.primitive, (*node.operands,), node.attributes, node.source)
 
 
 class Tape:
