@@ -7,8 +7,8 @@ from tarry.backends.cpu.backend import CpuBackend
 from tarry.backends.cpu.target import host_target
 from tarry.core import sizes
 from tarry.ir import primitives
-from tarry.schedule import blocking, estimates, fusion, group, strips
-from tarry.schedule.kernel import Fold, Ranking, Scan, Scattered, Table
+from tarry.schedule import blocking, estimates, fusion, group, panels, recomputing, strips
+from tarry.schedule.kernel import Fold, Panels, Ranking, Scan, Scattered, Table
 from tarry.schedule.scheduler import schedule
 from tests.support.guarded_memory import compare
 from tests.support.random_graphs import RandomGraph
@@ -20,6 +20,8 @@ THRESHOLDS = {
     # A block must exceed SMALLEST_TYPICAL, or a symbolic count of blocks never looks smaller.
     blocking: {"BLOCK_ELEMENTS": 64, "FEWEST_ROWS": 4, "PRODUCT_DEPTH": 4},
     strips: {"STRIP_ROWS": 8, "CACHED_BYTES": 64, "FEWEST_STRIPS": 2},
+    panels: {"FACTOR_BYTES": range(1 << 9, 1 << 12), "FEWEST_ROWS": 8},
+    recomputing: {"SMALLEST": 1, "SHORTEST_WAIT": 2, "MARGIN": 0},
     plan: {"TASK_WORK": 64, "TRANSPOSED_BLOCK": 64},
     tiling: {
         "RIGHT_BLOCK_BYTES": 1 << 13,
@@ -30,12 +32,13 @@ THRESHOLDS = {
     },
     gemm: {"BLOCK_SIDE": 64},
 }
-CACHES_OF_DECISIONS = (blocking._cut_one, plan.plan_kernel)
+CACHES_OF_DECISIONS = (blocking._cut_one, panels._turn, plan.plan_kernel)
 
 MECHANISMS = {
     *("cells", "merged folds", "sibling outputs", "table", "strip", "blocked fold"),
     *("split depth", "product", "symmetric product", "turned product", "scatter", "scan"),
     *("ranking", "update in place", "overwritten input", "empty at run time"),
+    *("factor laid out ahead", "made again"),
 }
 
 
@@ -76,6 +79,15 @@ def mechanisms_in(scheduled):
             "product": product,
             "symmetric product": product and product.is_symmetric,
             "turned product": product and sizes.coefficient_of(kernel.stores[0].index, rows) == 1,
+            "factor laid out ahead": kernel.find(Panels),
+            "made again": any(
+                launch.nodes is earlier.nodes
+                and launch.arrays[:-1] == earlier.arrays
+                and launch.kernel.stores[0].index == earlier.kernel.stores[0].index
+                and not launch.kernel.find(Fold)
+                and not earlier.kernel.find(Fold)
+                for earlier in scheduled.launches
+            ),
             "scatter": kernel.find(Scattered),
             "scan": kernel.find(Scan),
             "ranking": kernel.find(Ranking),

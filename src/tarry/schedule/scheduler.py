@@ -17,6 +17,7 @@ from tarry.schedule.lowering import Arrays, lower
 from tarry.schedule.memory import MemoryPlan, plan_memory, resolve_updates
 from tarry.schedule.order import finish_early
 from tarry.schedule.panels import Packing, lay_out_factors
+from tarry.schedule.recomputing import recompute
 from tarry.schedule.strips import form_strips
 
 
@@ -50,7 +51,7 @@ def schedule(
 
     launches = resolve_updates(launches, kept)
     if fused:
-        launches = finish_early(form_strips(launches, kept), kept)
+        launches = recompute(finish_early(form_strips(launches, kept), kept), kept)
     packings, launches = lay_out_factors(launches, inputs, panel_bytes)
     packed = {packing.target: ~number for number, packing in enumerate(packings)}
     launches = [piece for launch in launches for piece in cut_reductions(launch)]

@@ -198,7 +198,7 @@ def _deepest(product: Product, right: Term) -> int:
         deepest = BLOCK_SIDE
     if product.is_symmetric:
         deepest = min(deepest, elements // columns)
-    return deepest - deepest % tile.lanes
+    return max(deepest // tile.lanes, 1) * tile.lanes
 
 
 def _rows_collide(factor: Term, row: Variable, column: Variable) -> bool:
