@@ -12,6 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help demo test test-slow test-full lint bench
 .PHONY: bench-arrays bench-inference bench-decode bench-startup bench-training bench-perplexity
+.PHONY: bench-sharding
 # The installs share one environment, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -28,6 +29,7 @@ help:
 	@echo "make bench-training    training steps beside PyTorch and JAX"
 	@echo "make bench             those five, in one report; the first run builds llama.cpp"
 	@echo "make bench-perplexity  what each quantised format costs in accuracy"
+	@echo "make bench-sharding    a sharded step on four virtual devices, beside the same in JAX"
 
 demo: $(VENV)/.has-models
 	$(BIN)/python examples/demo.py
@@ -55,6 +57,9 @@ bench-arrays bench-training bench-perplexity: bench-%: $(VENV)/.has-peers
 
 bench-inference bench-decode bench-startup: bench-%: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-sharding: $(VENV)/.has-xla
+	@JAX_PLATFORMS=cpu TARRY_XLA_CPU_DEVICES=4 $(BIN)/python -m benchmarks.sharding $(ARGS)
 
 # pip is the last thing that venv installs, so an interrupted set-up is started again.
 $(BIN)/pip:
