@@ -54,7 +54,12 @@ class Case(NamedTuple):
         return blocks, normal(self.batch, width), normal(self.batch, width)
 
 
-CASES = {"small": Case(32, 64, 2), "medium": Case(128, 256, 2), "large": Case(256, 512, 2)}
+CASES = {
+    "tiny": Case(32, 64, 2),
+    "small": Case(64, 128, 2),
+    "medium": Case(128, 256, 2),
+    "large": Case(256, 512, 2),
+}
 
 
 def loss_of(xp, blocks, x, target):
