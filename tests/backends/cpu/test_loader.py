@@ -162,3 +162,30 @@ def test_the_caller_compiles_alone_if_no_thread_can_start(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     irs = [str(adder(number, host_target())) for number in range(2)]
     assert len(set(jit.object_codes(irs, host_target(), threads=2))) == 2
+
+
+@pytest.mark.skipif(not jit.CAN_COMPILE_IN_PARALLEL, reason="uses llvmlite's internals")
+def test_helpers_are_not_stopped_by_a_lock_that_an_interruption_left_held():
+    irs, codes = [str(adder(number, host_target())) for number in range(4)], []
+
+    def interrupted_earlier():
+        jit.ffi.lib._lock.__enter__()
+        codes.extend(jit.object_codes(irs, host_target(), threads=3))
+
+    caller = threading.Thread(target=interrupted_earlier, daemon=True)
+    caller.start()
+    caller.join(60)
+    assert len(set(codes)) == 4
+
+
+def test_a_module_that_an_interruption_left_open_keeps_its_context(monkeypatch):
+    parse, left_open = jit.llvm.parse_assembly, []
+
+    def interrupted(ir, context):
+        left_open.append(parse(ir, context))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jit.llvm, "parse_assembly", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        jit.object_code("define void @kept() {\n  ret void\n}", host_target())
+    assert "@kept" in str(left_open.pop())

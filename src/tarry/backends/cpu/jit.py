@@ -65,11 +65,18 @@ def _linker(generation: int) -> Any:
 @contextmanager
 def _parsed(ir: str, target: Target, machine: Any) -> Iterator[Any]:
     # A context keeps every constant that it has seen, so each module gets a new one.
-    with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
-        module.triple = target.triple
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        yield module
+    with llvm.create_context() as context:
+        try:
+            with llvm.parse_assembly(ir, context) as module:
+                module.triple = target.triple
+                module.data_layout = str(machine.target_data)
+                module.verify()
+                yield module
+        except BaseException:
+            # Ctrl-C can leave the module open in a traceback. Freeing the context would free it
+            # too, and then it would be freed again.
+            context.detach()
+            raise
 
 
 def _emit_unlocked(machine: Any, module: Any) -> bytes:
@@ -143,8 +150,16 @@ def _helped(work: Callable[[Any], None], machines: Sequence[Any]) -> Iterator[No
                 started.append(helper)
         yield
     finally:
+        _release_stray_holds()
         for helper in started:
             helper.join()
+
+
+def _release_stray_holds() -> None:
+    """llvmlite's lock is taken in Python, so Ctrl-C can leave it held and the helpers waiting."""
+    with suppress(RuntimeError):  # This thread does not hold it, or no longer does.
+        while True:
+            ffi.lib._lock._lock.release()
 
 
 def assembly(ir: str, target: Target) -> str:
