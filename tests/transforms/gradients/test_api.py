@@ -226,6 +226,13 @@ def test_overwriting_what_the_backward_pass_needs_loses_nothing():
     assert_close(ty.grad(function)(ty.ones(3, dtype=ty.float64)), X * X)
 
 
+def test_a_constant_that_only_the_tape_holds_is_not_given_up():
+    assert_close(ty.grad(lambda x: ty.sum((x * ty.asarray(X)).eval()))(vector()), X)
+    y, pull = ty.vjp(lambda x: x * ty.asarray(X), vector())
+    y.eval()
+    assert_close(pull(ty.ones_like(y))[0], X)
+
+
 def test_an_argument_in_shared_memory():
     memory = X.copy()
     gradient = ty.grad(lambda x: ty.sum(x[1:] ** 2) + x[0])(ty.asarray(memory, copy=False))
