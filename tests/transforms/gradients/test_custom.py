@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tarry as ty
+from tarry import nn
 from tests.support.finite_differences import check_gradient
 
 X = np.array([0.5, -1.0, 2.0])
@@ -104,3 +105,19 @@ def writing(x):
 def test_mistakes(function, message):
     with pytest.raises(ty.TarryError, match=message):
         ty.grad(lambda x: ty.sum(function(x)))(X)
+
+
+def test_a_rule_gives_a_modules_cotangent_as_its_gradient():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Linear(3, 1).freeze())
+    model[2].weight = model[0].weight
+
+    def call(module, x):
+        return ty.sum(module(x))
+
+    recomputed = ty.custom_vjp(call, lambda cotangent, _, *args: ty.vjp(call, *args)[1](cotangent))
+    found, expected = (ty.grad(f)(model, ty.ones(3)) for f in (recomputed, call))
+    assert list(found) == ["0.weight", "0.bias", "2.bias"]
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(found[name].numpy(), gradient.numpy(), rtol=1e-5)
+    with pytest.raises(ty.ArgumentError, match="no such parameter"):
+        ty.grad(ty.custom_vjp(call, lambda *_: ({"weight": 0.0}, None)))(model, ty.ones(3))

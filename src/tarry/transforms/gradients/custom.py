@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from tarry.core import tree
@@ -20,7 +20,7 @@ from tarry.transforms.gradients.api import cotangent_for
 from tarry.transforms.gradients.cotangents import Total
 from tarry.transforms.gradients.rules import ONE_RESULT
 from tarry.transforms.gradients.step import Cotangents, Step
-from tarry.transforms.gradients.variables import varies
+from tarry.transforms.gradients.variables import is_module, varies
 
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -140,6 +140,8 @@ def _one_for_each(args: Sequence[Any], returned: Any, step: Step) -> list[Any]:
         given, its_structure = tree.flatten(cotangent)
         if cotangent is None:
             given = [None] * len(leaves)
+        elif is_module(argument) and isinstance(cotangent, Mapping):
+            given = _by_parameter(argument, cotangent, step)
         elif its_structure != structure:
             raise ArgumentError(
                 "each cotangent that the rule gives must be nested as its argument is",
@@ -149,12 +151,25 @@ def _one_for_each(args: Sequence[Any], returned: Any, step: Step) -> list[Any]:
     return found
 
 
+def _by_parameter(module: Any, cotangents: Mapping[str, Any], step: Step) -> list[Any]:
+    """The cotangent of each leaf of a module, from the form that its gradient has."""
+    parameters = dict(module.named_parameters())
+    if unknown := [name for name in cotangents if name not in parameters]:
+        raise ArgumentError(
+            f"the rule gives a cotangent for {unknown[0]!r}, and the module has no such parameter",
+            source=step.source or ...,
+        )
+    unclaimed = {id(parameters[name]): each for name, each in cotangents.items()}
+    return [unclaimed.pop(id(leaf), None) for leaf in tree.leaves(module)]
+
+
 def custom_vjp(fn: Function, rule: Callable[..., Any]) -> Function:
     """`fn`, differentiated by `rule(cotangent, result, *args, **kwargs)` and not by its own steps.
 
     The rule returns the cotangent of the one positional argument, or a tuple with one for each.
-    None is zero. Whatever is being differentiated must reach `fn` by position, and it must not
-    write to its arguments. Second derivatives are those of the rule.
+    None is zero, and a module's is a dict by parameter name. Whatever is being differentiated must
+    reach `fn` by position, and it must not write to its arguments. Second derivatives are those of
+    the rule.
 
     >>> straight_through = ty.custom_vjp(ty.round, lambda cotangent, result, x: cotangent)
     >>> ty.grad(lambda x: 3 * straight_through(x))(1.2).item()
