@@ -34,8 +34,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 def tokenizer_of(model: str) -> Tokenizer:
     if Path(model).is_dir():
-        return Tokenizer.from_file(str(Path(model, "tokenizer.json")))
-    return Tokenizer.from_pretrained(model)
+        tokenizer = Tokenizer.from_str(Path(model, "tokenizer.json").read_text(encoding="utf-8"))
+    else:
+        tokenizer = Tokenizer.from_pretrained(model)
+    # Some are saved with a length to cut or pad every text to.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def loss_of(model: nn.Module, passages: ty.Tensor) -> ty.Tensor:
@@ -70,12 +75,16 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     flags = parser.parse_args(argv)
     if flags.save and not flags.save.parent.is_dir():
         parser.error(f"there is no folder {flags.save.parent} to save in")
+    if flags.save and flags.save.is_dir():
+        parser.error(f"--save takes a file, and {flags.save} is a folder")
     try:
         text = flags.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {flags.text} as UTF-8 text: {error}")
     try:
         model = models.load(flags.model).train()
+        if not hasattr(model, "generate"):
+            parser.error(f"{flags.model} is not a model that continues text")
         tokenizer = tokenizer_of(flags.model)
         tokens = np.array(tokenizer.encode(text).ids, np.int64)
         if len(tokens) <= flags.length:
@@ -87,6 +96,8 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
         print(tokenizer.decode([*prompt, *model.eval().generate(prompt, SAMPLE_TOKENS)]))
     except ty.TarryError as error:
         parser.error(error.message)
+    except OSError as error:
+        parser.error(str(error))
     return losses
 
 

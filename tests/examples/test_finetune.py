@@ -1,4 +1,5 @@
 import pytest
+from tokenizers import Tokenizer
 
 import tarry as ty
 from examples import finetune
@@ -43,13 +44,32 @@ def test_a_file_from_windows_gives_the_same_losses(run):
         (b"short", [], "has 6 tokens"),
         (TEXT.encode(), ["--length", 500], "context"),
         (TEXT.encode(), ["--save", "no/such/file"], "no folder"),
+        (TEXT.encode(), ["--save", "."], "takes a file"),
     ],
-    ids=["utf-16", "short", "long passages", "no folder"],
+    ids=["utf-16", "short", "long passages", "no folder", "a folder"],
 )
 def test_bad_input_is_named(run, capsys, contents, flags, message):
     with pytest.raises(SystemExit):
         run(contents, *flags)
     assert message in capsys.readouterr().err
+
+
+def test_a_tokenizer_that_was_saved_with_a_length_reads_the_whole_text(run, tmp_path):
+    expected, path = run(TEXT.encode(), "--steps", 2), str(tmp_path / "model/tokenizer.json")
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.enable_truncation(12)
+    tokenizer.enable_padding(length=5000)
+    tokenizer.save(path)
+    assert run(TEXT.encode(), "--steps", 2) == expected
+
+
+def test_a_model_that_cannot_be_tuned_is_named(run, tmp_path, capsys):
+    tiny.write_model(tmp_path / "encoder", "bert")
+    (tmp_path / "model/tokenizer.json").unlink()
+    for name, message in ("encoder", "continues text"), ("model", "tokenizer.json"):
+        with pytest.raises(SystemExit):
+            run(TEXT.encode(), "--model", tmp_path / name)
+        assert message in capsys.readouterr().err
 
 
 @pytest.mark.slow
