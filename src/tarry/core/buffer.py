@@ -113,5 +113,8 @@ class Buffer:
 
     # The default outlives the module's globals, which are cleared as the interpreter exits.
     def __del__(self, pool: Pool = pool) -> None:
-        if self.is_owned:
-            pool.give_back(self._owner)
+        try:
+            if self.is_owned:
+                pool.give_back(self._owner)
+        except AttributeError:  # Ctrl-C came before it had any memory.
+            return

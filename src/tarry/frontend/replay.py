@@ -167,13 +167,12 @@ def _rehearse(
     args = [_stand_in(each, operands) for each in args]
     kwargs = {name: _stand_in(each, operands) for name, each in kwargs.items()}
     bases = [x._storage.node for x in operands]
-    with storage.rehearsal() as is_repeatable:
-        try:
-            returned = function(*args, **kwargs)
-        except Exception:  # It wants a value, or is mistaken and will say so for the real operands.
-            return None
-        if not is_repeatable():
-            return None
+    try:
+        returned, is_repeatable = storage.rehearse(lambda: function(*args, **kwargs))
+    except Exception:  # It wants a value, or is mistaken and will say so for the real operands.
+        return None
+    if not is_repeatable:
+        return None
     written = [x for x, base in zip(operands, bases) if x._storage.node is not base]
     if written:
         outcome = written[0]

@@ -293,13 +293,18 @@ def improvise() -> None:
     _thread.pending.improvisations += 1
 
 
-@contextmanager
-def rehearsal() -> Iterator[Callable[[], bool]]:
-    """Pause for an operation on stand-ins. Gives a test of whether it has kept from improvising."""
+def rehearse(operation: Callable[[], Any]) -> tuple[Any, bool]:
+    """What an operation on stand-ins gives, and whether it has kept from improvising.
+
+    It does without `paused`, which Ctrl-C can leave open for as long as a traceback is kept.
+    """
     pending = _thread.pending
-    before = pending.improvisations
-    with paused():
-        yield lambda: pending.improvisations == before
+    before, was_paused = pending.improvisations, pending.is_paused
+    try:
+        pending.is_paused = True
+        return operation(), pending.improvisations == before
+    finally:
+        pending.is_paused = was_paused
 
 
 _companions: weakref.WeakKeyDictionary[Storage, tuple[weakref.ref[Storage], ...]] = (
