@@ -112,6 +112,14 @@ def test_an_index_cannot_name_a_file_outside_the_folder(tmp_path):
             models.load(folder)
 
 
+def test_a_shard_whose_name_no_file_can_have_is_missing(tmp_path):
+    tiny.write_model(tmp_path, "llama")
+    (tmp_path / "model.safetensors").unlink()
+    tiny.write_json(tmp_path / "model.safetensors.index.json", {"weight_map": {"a": "x" * 400}})
+    with pytest.raises(ty.FileError, match="a shard that"):
+        models.load(tmp_path)
+
+
 def test_old_and_prefixed_names_load(tmp_path):
     weights = tiny.random_weights("bert")
     saved = {

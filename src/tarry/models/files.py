@@ -43,7 +43,7 @@ class ModelFiles:
             if written.anchor or ".." in written.parts:
                 raise ty.FileError(f"{self.name} refers to {filename!r}, outside its own folder")
         path = self.folder / filename
-        return path if path.is_file() else None
+        return path if os.path.isfile(path) else None  # `is_file` raises if the name is too long.
 
     def fetch(self, filename: str) -> Path | None:
         """The file, if the model has one, even when that takes a download."""
