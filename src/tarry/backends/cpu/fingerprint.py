@@ -109,8 +109,9 @@ def _parts(value: object) -> Sequence[object] | None:
     # The source defines each of these once.
     if isinstance(value, (DType, Primitive, enum.Enum)):
         return (value.name,)
+    kind: type = type(value)
     if dataclasses.is_dataclass(value):
-        return [getattr(value, name) for name in _fields(type(value))]
+        return [getattr(value, name) for name in _fields(kind)]
     return None
 
 
