@@ -6,6 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from tarry.core.device import Device
@@ -84,6 +85,10 @@ class Mesh(_Value):
     def __repr__(self) -> str:
         where = "" if str(self.device) == "xla" else f", device={str(self.device)!r}"
         return f"Mesh({self.axes}{where})"
+
+
+mapped_mesh: ContextVar[Mesh | None] = ContextVar("tarry.mapped_mesh", default=None)
+"""The mesh of the function for `shard_map` that is running."""
 
 
 def axis_names(mesh: Mesh, entry: Any) -> Names:

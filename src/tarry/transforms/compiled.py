@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tarry.core import tree
+from tarry.core.mesh import mapped_mesh
 from tarry.core.options import Options, current
 from tarry.core.source import here
 from tarry.frontend import importing
@@ -99,7 +100,8 @@ class Compiled:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: Any) -> Any:
         options = current()
-        if options.eager or active_recording() is not None or (tapes and is_differentiating()):
+        is_inlined = options.eager or active_recording() is not None or mapped_mesh.get()
+        if is_inlined or (tapes and is_differentiating()):
             return call_directly(self.__wrapped__, args, kwargs, receiver)
         seen = None if kwargs else glance(args, options, receiver)
         if seen is not None and (shortcut := self._shortcuts.get(seen[0])) is not None:

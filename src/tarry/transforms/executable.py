@@ -13,6 +13,7 @@ import numpy as np
 
 from tarry.core import tree
 from tarry.core.errors import ArgumentError, DTypeError, FileError, TraceError
+from tarry.core.mesh import mapped_mesh
 from tarry.core.options import Options, current, options
 from tarry.core.sizes import Symbol
 from tarry.core.source import here
@@ -212,7 +213,7 @@ class Executable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         settings, declaration = current(), self._declaration
         is_inlined = settings.eager or active_recording() is not None or is_differentiating()
-        if self._source and is_inlined:
+        if self._source and (is_inlined or mapped_mesh.get()):
             return call_directly(self._source.function, args, kwargs, None)
         if active_recording() is not None:
             raise TraceError("a loaded executable cannot be called inside a compiled function")

@@ -188,3 +188,21 @@ def test_the_last_write_to_a_place_wins_across_shards():
     x[ty.shard(places, LINE, ("data",))] = ty.shard(np.arange(64), LINE, ("data",))
     expected[places] = np.arange(64)
     assert x.tolist() == expected.tolist()
+
+
+def test_a_scatter_whose_indices_are_split_unevenly():
+    places = ty.shard(np.array([0, 5, 2, 2, 1]), LINE, ("data",))
+    table = ty.shard(np.zeros((6, 2)), LINE, (None, None))
+    assert ty.grad(lambda x: x[places].sum())(table)[:, 0].tolist() == [1, 1, 2, 0, 0, 1]
+    table[places] = ty.shard(np.arange(10.0).reshape(5, 2), LINE, ("data", None))
+    assert table[:, 0].tolist() == [0, 8, 6, 0, 0, 2]
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_the_padding_of_a_scatter_lands_nowhere(count):
+    def written(xp, x, values):
+        x[:, (xp.arange(count) * 7 + 1) % 4] = values
+        return x
+
+    x, values = np.arange(16).reshape(4, 4), 100 + np.arange(4 * count).reshape(4, count)
+    assert written(ty, split(x), split(values)).tolist() == written(np, x, values).tolist()

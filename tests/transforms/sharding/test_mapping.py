@@ -147,3 +147,17 @@ def test_a_write_to_the_outside_is_refused_and_undone(transform):
 def test_mistakes(body, message):
     with pytest.raises(ty.TarryError, match=message):
         ty.shard_map(body, GRID, [("data", "model")], None)(ty.ones((4, 4)))
+
+
+def test_a_compiled_function_inside_follows_the_mesh_of_each_call():
+    total, both = ty.compile(lambda x: ty.all_reduce(x.sum(), "data")[None]), [("data", "model")]
+    assert ty.shard_map(total, LINE, [("data",)], None)(np.arange(8)).tolist() == [28]
+    assert ty.shard_map(total, GRID, [both], both)(np.arange(8)).tolist() == [10, 18, 10, 18]
+
+
+def test_a_value_that_leaks_from_one_call_is_refused_by_the_next():
+    kept = []
+    ty.shard_map(lambda x: kept.append(x * 2) or x, LINE, [("data",)], ("data",))(np.arange(8))
+    for function, arguments in [(lambda: kept[0] + 0, []), (lambda x: x, kept)]:
+        with pytest.raises(ty.TraceError, match="from an earlier call"):
+            ty.shard_map(function, LINE, [None] * len(arguments), None)(*arguments)

@@ -113,7 +113,9 @@ class Compilation:
             for node in self._parameters
             for k in [node.payload]
         }
-        operations = Operations(self.platform.name, size, scalars)
+        operations = Operations(
+            self.platform.name, size, scalars, self.mesh.size if self.mesh else 1
+        )
         interpreter = partitioning.Interpreter(
             self._graph, self._places, operations, self.platform, self.mesh
         )

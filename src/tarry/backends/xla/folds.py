@@ -134,6 +134,10 @@ def _put(scatter: Fold, base: Array, places: Array, values: Array, axes: Sequenc
     """A scatter that leaves out whatever has an index past the end."""
     others = tuple(range(places.ndim - 1, values.ndim))
     numbers = lax.ScatterDimensionNumbers(others, tuple(sorted(axes)), tuple(axes))
+    # The partitioner pads uneven indices with an int32, and aborts the process if they are wider.
+    extents = [base.shape[axis] for axis in axes]
+    if all(type(extent) is int for extent in extents) and sum(extents) < 1 << 31:
+        places = places.astype(np.int32)
     return scatter(base, places, values, numbers, mode="drop")
 
 
@@ -145,10 +149,13 @@ def scatter(
     axes: tuple[int, ...],
     combiner: Combiner | None,
     dtype: DType,
+    devices: int,
 ) -> Array:
     if 0 in values.shape:
         return base
     places = clamped(base, indices, axes)
+    if devices > 1 and (combiner is None or _built_in(combiner)):
+        places, values = _evenly(base, places, values, axes, devices)
     if combiner is None:
         return _put(lax.scatter, base, _without_overwritten(base, places, axes), values, axes)
     if primitive := _built_in(combiner):
@@ -168,6 +175,23 @@ def scatter(
     return lax.scan(step, base, entries)[0]
 
 
+def _evenly(
+    base: Array, places: Array, values: Array, axes: tuple[int, ...], devices: int
+) -> tuple[Array, Array]:
+    """One row of entries that any split divides, filled up with places past the end.
+
+    The partitioner's own padding of a scatter can land on the first element.
+    """
+    if all(extent % devices == 0 or extent == 1 for extent in places.shape[:-1]):
+        return places, values
+    count, rest = math.prod(places.shape[:-1]), values.shape[places.ndim - 1 :]
+    spare, end = (0, -count % devices), sum(base.shape[axis] for axis in axes)
+    return (
+        jnp.pad(places.reshape(count, len(axes)), [spare, (0, 0)], constant_values=end),
+        jnp.pad(values.reshape(count, *rest), [spare] + [(0, 0)] * len(rest)),
+    )
+
+
 def _without_overwritten(base: Array, places: Array, axes: tuple[int, ...]) -> Array:
     """The places, with all but the last use of each put past the end. XLA lets any use win."""
     count = math.prod(places.shape[:-1])
@@ -177,5 +201,6 @@ def _without_overwritten(base: Array, places: Array, axes: tuple[int, ...]) -> A
     every = range(len(axes))
     latest = jnp.zeros([base.shape[axis] for axis in axes], np.int64)
     latest = _put(lax.scatter_max, latest, places, turns, every)
-    is_last = look_up(latest, places, every) == turns
+    ends = jnp.stack([jnp.asarray(extent - 1, np.int64) for extent in latest.shape])
+    is_last = look_up(latest, jnp.minimum(places, ends), every) == turns
     return jnp.where(is_last[..., None], places, jnp.asarray(sum(latest.shape), np.int64))

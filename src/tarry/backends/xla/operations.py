@@ -43,13 +43,14 @@ class Operations:
         platform: str,
         size: Callable[[Size], Any],
         scalars: Mapping[int, Array],
+        devices: int = 1,
     ) -> None:
         """`size` gives an int or one of jax's symbolic sizes. For an offset it may give an array.
 
         `scalars` has each by its position, a narrow float still as a float64.
         """
         self.elements = Elements(has_free_barriers=platform == "cpu")
-        self.size, self.scalars = size, scalars
+        self.size, self.scalars, self.devices = size, scalars, devices
         self.reductions: dict[tuple[Any, ...], tuple[Sequence[Array], list[Array]]] = {}
 
     def shape(self, shape: Shape) -> tuple[Any, ...]:
@@ -134,7 +135,9 @@ def _gather(call: Operations, node: Node, table: Array, *indices: Array) -> Arra
 
 def _scatter(call: Operations, node: Node, base: Array, values: Array, *indices: Array) -> Array:
     axes, combiner = node.attributes
-    return folds.scatter(call.elements, base, values, indices, axes, combiner, node.dtype)
+    return folds.scatter(
+        call.elements, base, values, indices, axes, combiner, node.dtype, call.devices
+    )
 
 
 def _reduce(call: Operations, node: Node, *operands: Array) -> Array:

@@ -19,6 +19,7 @@ from tarry.core.mesh import (
     Sharding,
     axis_names,
     count_along,
+    mapped_mesh,
     splits_of,
     tile_counts,
     unused_axes,
@@ -36,7 +37,6 @@ from tarry.runtime.evaluate import graph_lock
 from tarry.transforms.reach import Reach
 from tarry.transforms.sharding.placing import (
     like,
-    mapped_mesh,
     refuse_in_shard_map,
     sharding_for,
 )
@@ -128,8 +128,13 @@ class _Call:
             _Result(x, self._whole(x, spec)) if isinstance(x, Tensor) else x
             for x, spec in zip(leaves, specs)
         ]
+        with graph_lock():
+            wholes = [each.value for each in results if isinstance(each, _Result)]
+            own = self._made_here(wholes, lambda node: node.operands)
+            taken = [x for node in own for x in node.operands if x.serial < self._first]
+        _refuse_leaked(taken)
         if tapes:
-            self._refuse_unseen_gradients([r.value for r in results if isinstance(r, _Result)])
+            self._refuse_unseen_gradients(wholes)
         return results, structure
 
     def _sharding(self, x: Tensor, spec: Spec) -> Sharding:
@@ -149,6 +154,7 @@ class _Call:
 
     def _part(self, x: Tensor, spec: Spec) -> Tensor:
         sharding = self._sharding(x, spec)
+        _refuse_leaked([x._storage.node])
         for axis, (extent, count) in enumerate(zip(x._shape, tile_counts(sharding))):
             if not guards.equal(extent % count, 0):
                 raise ShapeError(
@@ -230,6 +236,25 @@ class _Call:
                         "and is not an argument: pass it, or its module, with the spec None",
                         origins=[Origin("that use", node.source)] if node.source else [],
                     )
+
+
+def _refuse_leaked(values: Sequence[Node]) -> None:
+    """Raise if any is a value of one shard, which an earlier function let out in a list, say."""
+    found, waiting = set(values), list(values)
+    with graph_lock():
+        while waiting:
+            node = waiting.pop()
+            if node.primitive in (primitives.TO_LOCAL, *_AGREEING, *_DIFFERING) or _is_per_shard(
+                node
+            ):
+                raise TraceError(
+                    "this uses a value of one shard from an earlier call of ty.shard_map: return "
+                    "it from that function, and pass the result",
+                    origins=[Origin("that value", node.source)] if node.source else [],
+                )
+            if node.primitive is not primitives.TO_GLOBAL:
+                waiting += set(node.operands) - found
+                found.update(node.operands)
 
 
 def _is_per_shard(node: Node) -> bool:

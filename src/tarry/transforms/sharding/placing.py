@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from tarry.core import processes
 from tarry.core.device_buffer import DeviceBuffer
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from tarry.core.mesh import Entry, Mesh, Sharding
+from tarry.core.mesh import Entry, Mesh, Sharding, mapped_mesh
 from tarry.frontend import importing, reading, record, storage
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
@@ -27,9 +26,6 @@ from tarry.runtime.evaluate import graph_lock
 from tarry.runtime.placement import known_sharding
 
 Reader = Callable[[tuple[slice, ...]], NDArray[Any]]
-
-mapped_mesh: ContextVar[Mesh | None] = ContextVar("tarry.mapped_mesh", default=None)
-"""The mesh of the function for `shard_map` that is running."""
 
 
 def refuse_in_shard_map(name: str) -> None:
