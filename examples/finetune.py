@@ -81,6 +81,8 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
         text = flags.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {flags.text} as UTF-8 text: {error}")
+    if "\0" in text:
+        parser.error(f"cannot read {flags.text} as UTF-8 text: it holds NULs, as UTF-16 does")
     try:
         model = models.load(flags.model).train()
         if not hasattr(model, "generate"):

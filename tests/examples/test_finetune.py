@@ -41,12 +41,13 @@ def test_a_file_from_windows_gives_the_same_losses(run):
     ("contents", "flags", "message"),
     [
         (TEXT.encode("utf-16"), [], "as UTF-8 text"),
+        (TEXT.encode("utf-16-le"), [], "as UTF-8 text"),
         (b"short", [], "has 6 tokens"),
         (TEXT.encode(), ["--length", 500], "context"),
         (TEXT.encode(), ["--save", "no/such/file"], "no folder"),
         (TEXT.encode(), ["--save", "."], "takes a file"),
     ],
-    ids=["utf-16", "short", "long passages", "no folder", "a folder"],
+    ids=["utf-16", "utf-16 with no mark", "short", "long passages", "no folder", "a folder"],
 )
 def test_bad_input_is_named(run, capsys, contents, flags, message):
     with pytest.raises(SystemExit):

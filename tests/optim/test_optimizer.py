@@ -223,6 +223,8 @@ def test_a_step_can_be_differentiated():
         (lambda m: optim.SGD(m).step(m), "step takes gradients"),
         (lambda m: optim.SGD(m).step({"other": m.bias}), "no parameter 'other'"),
         (lambda m: optim.SGD(m).step({"bias": ty.ones(1)}), r"has shape \(1,\), not \(2,\)"),
+        (lambda m: optim.SGD(m).step({"weight": m.weight, "bias": 1.0}), "tensor of floats"),
+        (lambda m: optim.SGD(m).step({"bias": ty.asarray([1, 2])}), "tensor of floats"),
         (lambda m: optim.SGD(m).step({"bias": m.bias * 1j}), "complex"),
         (lambda m: setattr(optim.SGD(m), "lr", float("nan")), "0 or more"),
         (lambda m: optim.clip_grad_norm({}, 1.0), "no gradient"),

@@ -11,6 +11,7 @@ import tarry as ty
 from tarry.nn import Module
 
 NAMES_SHOWN = 5
+_FLOATS = ("real floating", "complex floating")
 
 
 def kept(nested: Any) -> Any:
@@ -29,19 +30,25 @@ def kept(nested: Any) -> Any:
 def named_tensors(nested: Any, frozen: bool = False) -> dict[str, ty.Tensor]:
     """The tensors of floats in a module or a nested container, with the `frozen` ones or not."""
     found: dict[str, ty.Tensor] = {}
-    pending: list[tuple[tuple[Any, ...], Any]] = [((), kept(nested))]
-    while pending:
-        path, value = pending.pop()
-        name = ".".join(map(str, path))
-        if not isinstance(value, ty.Tensor):
-            if hasattr(value, "__array__"):
-                raise ty.DTypeError(f"{name!r} is not a Tarry tensor: convert it with ty.asarray")
-            pending += [((*path, key), child) for key, child in _children(value, frozen)][::-1]
-        elif ty.isdtype(value.dtype, ("real floating", "complex floating")):
+    for name, value in leaves(nested, frozen):
+        if isinstance(value, ty.Tensor) and ty.isdtype(value.dtype, _FLOATS):
             if name in found:
                 raise ty.ArgumentError(f"two tensors are both called {name!r}")
             found[name] = value
     return found
+
+
+def leaves(nested: Any, frozen: bool = False) -> Iterator[tuple[str, Any]]:
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), kept(nested))]
+    while pending:
+        path, value = pending.pop()
+        name = ".".join(map(str, path))
+        if isinstance(value, ty.Tensor) or type(value) in (int, float, complex):
+            yield name, value
+        elif hasattr(value, "__array__"):
+            raise ty.DTypeError(f"{name!r} is not a Tarry tensor: convert it with ty.asarray")
+        else:
+            pending += [((*path, key), child) for key, child in _children(value, frozen)][::-1]
 
 
 def _children(value: Any, frozen: bool) -> Iterable[tuple[Any, Any]]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import tarry as ty
 from tarry.nn import Module
-from tarry.optim.names import kept, listing, named_tensors, working_dtype
+from tarry.optim.names import kept, leaves, listing, named_tensors, working_dtype
 
 STATE_FORMAT = "tarry.optim"
 STATE_VERSION = 1
@@ -305,7 +305,11 @@ class Optimizer:
 
 
 def _matched(grads: Any, parameters: State) -> dict[str, ty.Tensor]:
+    grads = kept(grads)
     gradients = {} if isinstance(grads, Module) else named_tensors(grads)
+    for name, _ in () if isinstance(grads, Module) else leaves(grads):
+        if name in parameters and name not in gradients:
+            raise ty.DTypeError(f"the gradient of {name!r} must be a tensor of floats, or None")
     if not gradients:
         raise ty.DTypeError(
             f"step takes gradients, as ty.grad gives them, not this {type(grads).__name__}"
