@@ -204,3 +204,12 @@ def test_a_mesh_can_be_an_argument_and_threads_can_share_one():
     with ThreadPoolExecutor(3) as pool:
         totals = pool.map(lambda k: fast(ty.full(8, k, device="xla"), LINE).item(), range(30))
     assert list(totals) == list(range(0, 240, 8))
+
+
+def test_one_program_mixes_meshes_of_one_size():
+    array = np.arange(16.0).reshape(4, 4)
+    line, grid = ty.shard(array, LINE, ("data", None)), ty.shard(array, GRID, ("data", "model"))
+    results = [line + grid, grid + 1, line @ grid]
+    ty.eval(results)
+    for found, expected in zip(results, [array * 2, array + 1, array @ array]):
+        assert_holds(found, expected, found.sharding)

@@ -151,10 +151,16 @@ class Compilation:
 
     def compile(self) -> None:
         while True:
-            with own_settings():
-                self.executable = self.lowered().compile(_OPTIONS)
             counters.kernels_compiled += 1
-            layouts = self._layouts(self.executable.output_shardings)
+            try:
+                with own_settings():
+                    self.executable = self.lowered().compile(_OPTIONS)
+                layouts = self._layouts(self.executable.output_shardings)
+            except ValueError:
+                # jax puts every inferred sharding in terms of one mesh, and raises if it cannot.
+                if len(self._meshes) < 2 or all(self._required):
+                    raise
+                layouts = self._required
             if all(layouts):
                 break
             # The partitioner chose something that no spec can say, such as half of an axis.

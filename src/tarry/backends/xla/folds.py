@@ -182,7 +182,7 @@ def _evenly(
 
     The partitioner's own padding of a scatter can land on the first element.
     """
-    if all(extent % devices == 0 or extent == 1 for extent in places.shape[:-1]):
+    if all(extent % devices == 0 for extent in places.shape[:-1]):
         return places, values
     count, rest = math.prod(places.shape[:-1]), values.shape[places.ndim - 1 :]
     spare, end = (0, -count % devices), sum(base.shape[axis] for axis in axes)
