@@ -53,6 +53,7 @@ from tarry.frontend import (
 from tarry.frontend.arguments import DeviceLike, Operand, ShapeLike
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
+from tarry.frontend.initial_stream import InitialStream
 from tarry.frontend.scalar_functions import is_on_stand_ins
 from tarry.frontend.storage import active_recording, element_of, resolve, static
 from tarry.frontend.tensor import Tensor
@@ -65,8 +66,8 @@ __all__ = [
     "Generator",
     "categorical",
     "get_state",
+    "initial",
     "integers",
-    "is_seeded",
     "normal",
     "permutation",
     "seed",
@@ -175,7 +176,6 @@ class Generator:
     def __init__(self, seed: int | None = None) -> None:
         # A tensor, so that a compiled function reads it and writes it back at each call.
         self._state = _first_state(seed)
-        self._is_seeded = seed is not None
 
     def _join(self, device: Device | None = None) -> None:
         """Inside a trace, let the state be on the device that the function runs on."""
@@ -244,7 +244,6 @@ class Generator:
             raise ArgumentError(
                 f"a state is uint64[2], as get_state gives it, not {record.describe(state)}"
             )
-        self._is_seeded = True
         self._join()
         with graph_lock():
             record.write(self._state, lambda: broadcasting.stretched(record.read(state), (2,)))
@@ -401,8 +400,8 @@ class Generator:
 
 # In a context of its own, since this module may first be wanted while a function is traced.
 _shared = contextvars.Context().run(Generator)
+_initial = InitialStream()
 
-seed = _shared.seed
 get_state = _shared.get_state
 set_state = _shared.set_state
 uniform = _shared.uniform
@@ -412,16 +411,31 @@ permutation = _shared.permutation
 categorical = _shared.categorical
 
 
-def is_seeded() -> bool:
-    """Whether the program has called `seed` or `set_state`.
+def seed(seed: int | None = None) -> None:
+    """Start the stream of a seed from 0 to 2**64 - 1, or with None of one from the system.
 
-    Until it has, layers take their first weights from a fixed stream, the same in every process.
+    Outside a compiled function it also starts again, and decides, the stream of `initial`.
+
+    >>> ty.random.seed(42)
+    >>> ty.random.get_state().tolist()
+    [42, 0]
+    """
+    _shared.seed(seed)
+    if active_recording() is None:
+        _initial.restart(int.from_bytes(os.urandom(8)) if seed is None else int(seed))
+
+
+def initial(size: ShapeLike) -> Tensor:
+    """float32 strictly between 0 and 1, from the stream that layers take their first weights from.
+
+    Drawing from it changes no other draw. Every process starts it as `seed(0)` does. A compiled
+    function draws from it only while it is traced.
 
     >>> ty.random.seed(7)
-    >>> ty.random.is_seeded()
-    True
+    >>> ty.random.initial((2, 3)).shape, ty.random.get_state().tolist()
+    ((2, 3), [7, 0])
     """
-    return _shared._is_seeded
+    return _initial.take(static(arguments.shape(size)))
 
 
 if not TYPE_CHECKING:

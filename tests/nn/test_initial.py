@@ -28,8 +28,7 @@ def test_weights_that_are_overwritten_are_never_computed():
     model.load_state_dict(state)
     ty.sync()
     spent = ty.metrics() - before
-    # Each draw only moves the 16 bytes of a generator's state on.
-    assert spent.kernels_run == 0 and spent.bytes_allocated <= 16 * (len(state) + 1)
+    assert spent.kernels_run == spent.bytes_allocated == 0
 
 
 def test_every_run_draws_the_same_weights():
@@ -43,3 +42,17 @@ def test_a_seed_decides_the_weights():
         return nn.Conv1d(2, 2, 2).weight.tolist(), nn.Embedding(2, 2).weight.tolist()
 
     assert weights(1) == weights(1) != weights(2)
+
+
+def test_making_a_layer_changes_no_other_draw():
+    ty.random.seed(3)
+    nn.Linear(2, 2)
+    assert ty.random.uniform(size=2).tolist() == ty.random.Generator(3).uniform(size=2).tolist()
+
+
+def test_the_weights_of_different_seeds_are_independent():
+    drawn = []
+    for seed in (0, 1, 2, 1 << 40):
+        ty.random.seed(seed)
+        drawn.append(nn.Linear(400, 250).weight.numpy().ravel())
+    assert np.abs(np.corrcoef(drawn) - np.eye(len(drawn))).max() < 0.02

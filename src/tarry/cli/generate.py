@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="draw tokens at this temperature; 0 always takes the likeliest "
         "(default: 0, or 1 with --top-k or --top-p)",
     )
+    # Scripts may abbreviate it so, which the flags below would make ambiguous.
+    parser.add_argument("--t", dest="temperature", type=float, help=argparse.SUPPRESS)
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     parser.add_argument(
         "--top-p",

@@ -1,30 +1,15 @@
-"""The weights that a layer starts with. Those overwritten before they are read are never computed.
-
-They follow `ty.random.seed`. In a program that sets no seed they come from a fixed stream of their
-own, so the same program gets the same weights in every run.
-"""
+"""The weights that a layer starts with, from `ty.random.initial`."""
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import Context, ContextVar
-from typing import Any
+from contextvars import ContextVar
 
 import tarry as ty
 
 _placeholders = ContextVar("tarry.nn.placeholders", default=False)
-
-
-@functools.cache
-def _fixed_stream() -> Any:
-    # In a context of its own, since the first layer may be made while a function is traced.
-    return Context().run(ty.random.Generator, 0)
-
-
-def _stream() -> Any:
-    return ty.random if ty.random.is_seeded() else _fixed_stream()
 
 
 @contextmanager
@@ -40,9 +25,19 @@ def placeholders() -> Iterator[None]:
 
 def uniform(shape: tuple[int, ...], bound: float) -> ty.Tensor:
     """Values spread evenly between `-bound` and `bound`."""
-    return ty.zeros(shape) if _placeholders.get() else _stream().uniform(-bound, bound, shape)
+    if _placeholders.get():
+        return ty.zeros(shape)
+    return _cast((ty.random.initial(shape) - 0.5) * (2 * bound))
 
 
 def normal(shape: tuple[int, ...], deviation: float = 1.0) -> ty.Tensor:
-    """Normal values about zero."""
-    return ty.zeros(shape) if _placeholders.get() else _stream().normal(0.0, deviation, shape)
+    """Normal values about zero, by the Box-Muller transform."""
+    if _placeholders.get():
+        return ty.zeros(shape)
+    radius = ty.sqrt(-2.0 * ty.log(ty.random.initial(shape)))
+    return _cast(radius * ty.cos(2 * math.pi * ty.random.initial(shape)) * deviation)
+
+
+def _cast(values: ty.Tensor) -> ty.Tensor:
+    """To the default float, which an option can change."""
+    return values.astype(ty.zeros(()).dtype, copy=False)
