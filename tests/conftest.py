@@ -8,6 +8,7 @@ import pytest
 import tarry as ty
 from tarry.backends.cpu.backend import CpuBackend
 from tarry.core.device import CPU
+from tarry.frontend import storage
 from tarry.runtime import backends, build_log, evaluate
 from tarry.runtime.disk_cache import DiskCache
 from tarry.runtime.program_cache import CACHE_NODES, ProgramCache
@@ -36,6 +37,8 @@ def _names_for_doctests(doctest_namespace):
 def _no_history(monkeypatch):
     """Which program a graph gets depends on what ran before, so each test starts afresh."""
     monkeypatch.setattr(evaluate, "cache", ProgramCache(CACHE_NODES))
+    # And `ty.sync()` must not find what an earlier test left unread.
+    monkeypatch.setattr(storage._thread, "pending", storage._Pending())
 
 
 @pytest.fixture

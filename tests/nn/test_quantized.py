@@ -121,7 +121,8 @@ def test_the_floats_are_never_built(format, rows):
     weight = normal(4096, 512)
     layer = linear(weight)
     before = ty.metrics()
-    nn.quantize(layer, format)(normal(rows, 512)).eval()
+    with ty.options(threads=1):  # Each thread has scratch memory, whatever the weights are.
+        nn.quantize(layer, format)(normal(rows, 512)).eval()
     assert (ty.metrics() - before).bytes_allocated < weight.nbytes * 0.6
 
 
