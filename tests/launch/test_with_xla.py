@@ -141,6 +141,9 @@ def test_values_cross_between_processes_and_disagreements_raise_on_all(launcher)
         ty.save_checkpoint("run", [x.T, x[1:, ::2], x * 2])
         found = [each.tolist() for each in ty.load_checkpoint("run")]
         assert found == [each.tolist() for each in (whole.T, whole[1:, ::2], whole * 2)]
+        weights = {key: ty.shard(np.zeros(3), mesh, ("model",)) for key in ("same", "own")}
+        weights["own"] += np.full(3, rank)
+        ty.save_checkpoint("diverged", weights)
         for mistake in [
             lambda: ty.shard(rows, mesh, (None, None)),
             lambda: ty.shard(rows[rank:], mesh, ("data", None), minibatch=True),
@@ -154,6 +157,9 @@ def test_values_cross_between_processes_and_disagreements_raise_on_all(launcher)
                 print("refused", error.message)
     """)
     job = launcher.start("-n", 2, script, environment={"TARRY_XLA_CPU_DEVICES": "2"}).end()
+    assert re.findall(r"\[(.)\] .*script.py:.* the replicas of (.*) differ", job.err) == [
+        ("0", "'own'")
+    ]
     words = ["ty.random.seed", "same shape", "its own process", "use them all", "same checkpoint"]
     for rank in (0, 1):
         messages = [line for line in job.lines(rank) if line.startswith("refused")]

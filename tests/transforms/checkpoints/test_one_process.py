@@ -288,6 +288,18 @@ def test_mistakes_in_a_save_change_nothing(run):
     assert (step_in(run), shard_files(run)) == (1, before)
 
 
+def test_a_name_is_never_taken_for_a_folder_that_it_does_not_mean(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name, message in [("gs://bucket/run", "is a URL"), ("", "not the"), ("a\0", "not the")]:
+        with pytest.raises(ty.ArgumentError, match=message):
+            ty.save_checkpoint(name, state(1))
+        with pytest.raises(ty.ArgumentError, match=message):
+            ty.load_checkpoint(name, missing_ok=True)
+    ty.save_checkpoint("~/run", state(1))
+    assert (step_in("~/run"), step_in(Path("home/run")), os.listdir()) == (1, 1, ["home"])
+
+
 def test_like_gives_the_device_and_must_fit(run):
     ty.save_checkpoint(run, {"a": ty.ones(2), "b": ty.ones(3), "step": 1})
     found = ty.load_checkpoint(run, like={"a": ty.asarray([0, 0], device="cpu"), "step": 0})
@@ -297,6 +309,10 @@ def test_like_gives_the_device_and_must_fit(run):
         ty.load_checkpoint(run, like={"a": ty.ones(3)})
     with pytest.raises(ty.ArgumentError, match=r"a tensor at 'c'.* It has 'a', 'b'"):
         ty.load_checkpoint(run, like={"c": ty.ones(3)})
+    mesh = ty.Mesh({"data": 2})
+    for like in ({"a": ty.Sharding(mesh, ("data",))}, mesh, "cpu"):
+        with pytest.raises(ty.DTypeError, match="holds tensors, not places"):
+            ty.load_checkpoint(run, like=like)
 
 
 def test_a_reader_takes_only_the_pieces_that_it_needs(tmp_path, monkeypatch):

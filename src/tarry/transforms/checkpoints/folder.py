@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tarry.core.errors import FileError
+from tarry.core.errors import ArgumentError, FileError
 from tarry.ir.file_form import require, typed
 from tarry.transforms import archive
 
@@ -22,6 +22,27 @@ SUBFOLDER = re.compile(r"tarry-shards-[0-9a-f]{16}")
 SHARD_FILE = re.compile(r"rank-[0-9]+-[0-9]+\.safetensors")
 # Besides those, a kill can leave the temporary files of `archive.write` and of safetensors.
 _LEFT_OVER = re.compile(rf"{re.escape(INDEX)}|\.tarry-[0-9a-f]{{16}}\.partial|\.tmp\w{{6}}")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+NAMES_SHOWN = 5
+
+
+def located(folder: archive.PathLike) -> Path:
+    """A save makes whatever folders are missing, so a name meant otherwise would seem to work."""
+    name = archive.as_path(folder)
+    if not name or "\0" in name:
+        raise ArgumentError(f"{name!r} is not the name of a folder: the current one is '.'")
+    if _URL.match(name):
+        raise ArgumentError(
+            f"{name} is a URL, and a checkpoint is a folder: mount that storage, or copy the folder"
+        )
+    return Path(os.path.expanduser(name))
+
+
+def listing(names: Sequence[str]) -> str:
+    """The first few of a checkpoint's tensors, for a message."""
+    rest = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(repr(name) if name else "the root" for name in names[:NAMES_SHOWN]) + rest
 
 
 def shard_file(rank: int, number: int) -> str:

@@ -10,7 +10,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tarry.core import processes, tree
-from tarry.core.errors import ArgumentError, FileError, ShapeError
+from tarry.core.device import Device
+from tarry.core.errors import ArgumentError, DTypeError, FileError, ShapeError
+from tarry.core.mesh import Mesh, Sharding
 from tarry.core.options import current
 from tarry.frontend import naming, reading, record
 from tarry.frontend.storage import Storage
@@ -22,8 +24,6 @@ from tarry.transforms.archive import PathLike
 from tarry.transforms.checkpoints import folder as folders
 from tarry.transforms.checkpoints import pieces
 from tarry.transforms.sharding.placing import from_shards
-
-NAMES_SHOWN = 5
 
 
 def load_checkpoint(folder: PathLike, *, like: Any = None, missing_ok: bool = False) -> Any:
@@ -39,9 +39,14 @@ def load_checkpoint(folder: PathLike, *, like: Any = None, missing_ok: bool = Fa
     >>> ty.load_checkpoint("first-run", like={"weight": ty.zeros(2)})["weight"].tolist()
     [1.0, 1.0]
     """
-    path = Path(archive.as_path(folder))
+    path = folders.located(folder)
     reading.eval(like)
     leaves, structure = tree.flatten(like)
+    if isinstance(like, str) or any(isinstance(x, (Sharding, Mesh, Device)) for x in leaves):
+        raise DTypeError(
+            "`like` holds tensors, not places: put there one that is placed as the loaded one is "
+            "to be, such as ty.shard(ty.zeros(shape), mesh, spec)"
+        )
     models = {keys: x for keys, x in zip(tree.paths(structure), leaves) if isinstance(x, Tensor)}
     index = folders.read_index(path)
     if any(x.sharding is not None for x in models.values()):
@@ -170,6 +175,4 @@ class _Load:
 
 
 def _listing(paths: list[tuple[Any, ...]]) -> str:
-    names = [repr(".".join(map(str, keys))) if keys else "the root" for keys in paths[:NAMES_SHOWN]]
-    rest = f" and {len(paths) - NAMES_SHOWN} more" if len(paths) > NAMES_SHOWN else ""
-    return ", ".join(names) + rest
+    return folders.listing([".".join(map(str, keys)) for keys in paths])

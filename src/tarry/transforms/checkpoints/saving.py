@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tarry.core import processes
 from tarry.core import tree as trees
+from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError, FileError, TarryError, TraceError
 from tarry.core.mesh import Sharding, count_along, unused_axes
 from tarry.frontend import importing, reading, storage
@@ -33,7 +36,7 @@ def save_checkpoint(folder: PathLike, tree: Any) -> None:
     >>> ty.load_checkpoint("run")["step"]
     3
     """
-    path = Path(archive.as_path(folder))
+    path = folders.located(folder)
     if storage.active_recording() is not None:
         raise TraceError(
             "cannot save a checkpoint inside a compiled function, where it would happen only while "
@@ -45,6 +48,26 @@ def save_checkpoint(folder: PathLike, tree: Any) -> None:
         offers = _together(path, save.prepare)
         parts = _together(path, lambda: save.write(offers))
         _together(path, lambda: save.commit(offers[0]["folder"], parts))
+    # No error: a GPU's sums need not repeat to the bit, and the run would lose its checkpoint.
+    if processes.process_rank() == 0 and (names := _diverged(parts)):
+        warnings.warn(
+            f"the replicas of {folders.listing(names)} differ between processes, and {path} has "
+            "just one of each. Shard every batch, with minibatch=True for a process's own rows, "
+            "and call ty.random.seed with one seed in all",
+            stacklevel=2,
+        )
+
+
+def _diverged(parts: list[dict[str, Any]]) -> list[str]:
+    """The tensors of which two devices that should hold the same part do not."""
+    first: dict[tuple[Any, ...], int] = {}
+    names = [
+        name
+        for part in parts
+        for name, starts, checksum in part["replicas"]
+        if first.setdefault((name, *starts), checksum) != checksum
+    ]
+    return list(dict.fromkeys(names))
 
 
 def _together(folder: Path, step: Callable[[], Any]) -> list[Any]:
@@ -74,6 +97,8 @@ class _Save:
         """As JSON."""
         self._tensors: dict[str, Tensor] = {}
         self._shardings: dict[str, Sharding] = {}
+        self._replicas: list[tuple[str, list[int], int]] = []
+        """Of each part here that is repeated: its tensor, where it starts, and its checksum."""
         self.cleanup = ExitStack()
 
     def prepare(self) -> dict[str, Any]:
@@ -128,10 +153,8 @@ class _Save:
             return _digest(leaf)
         x = self._tensors[leaf["tensor"]]
         total = _digest([leaf, _description(x)])
-        if leaf["tensor"] not in self._shardings:
-            for _, block in pieces.cut(x.numpy(), x.storage_dtype):
-                total = pieces.checksum(pieces.packed(block, x.storage_dtype), total)
-        return total
+        is_sharded = leaf["tensor"] in self._shardings
+        return total if is_sharded else _checksum(x.numpy(), x.storage_dtype, total)
 
     def write(self, offers: list[dict[str, Any]]) -> dict[str, Any]:
         for rank, offer in enumerate(offers):
@@ -164,7 +187,12 @@ class _Save:
             (k, {"tensor": f"{leaf['tensor']}@{self._rank}"} if _is_tensor(leaf) else leaf)
             for k, leaf in own.items()
         ]
-        return {"files": writer.files, "tensors": tensors, "leaves": leaves}
+        return {
+            "files": writer.files,
+            "tensors": tensors,
+            "leaves": leaves,
+            "replicas": self._replicas,
+        }
 
     def _share(self, name: str, turn: int) -> list[tuple[pieces.Index, Any]]:
         """What this rank writes of a tensor. Replicas take turns, which spreads the work."""
@@ -172,8 +200,14 @@ class _Save:
         if (sharding := self._shardings.get(name)) is None:
             is_ours = turn % self._count == self._rank
             return [(pieces.whole(x.shape), x.numpy())] if is_ours else []
-        chosen = turn % count_along(sharding.mesh, unused_axes(sharding))
-        return [(shard.index, shard.data) for shard in x.local_shards if shard.replica == chosen]
+        shards, copies = x.local_shards, count_along(sharding.mesh, unused_axes(sharding))
+        if copies > 1 and self._count > 1:
+            held = {tuple(part.start for part in each.index): each.data for each in shards}
+            self._replicas += [
+                (name, list(starts), _checksum(data, x.storage_dtype))
+                for starts, data in held.items()
+            ]
+        return [(shard.index, shard.data) for shard in shards if shard.replica == turn % copies]
 
     def commit(self, subfolder: str, parts: list[dict[str, Any]]) -> None:
         if self._rank != 0:
@@ -206,6 +240,12 @@ def _is_tensor(leaf: Any) -> bool:
 def _description(x: Tensor) -> dict[str, Any]:
     entry = {"shape": list(x.shape), "dtype": x.dtype.name, "stored_as": x.storage_dtype.name}
     return {**entry, "axis_names": list(x._names)} if x._names else entry
+
+
+def _checksum(array: NDArray[Any], dtype: DType, total: int = 0) -> int:
+    for _, block in pieces.cut(array, dtype):
+        total = pieces.checksum(pieces.packed(block, dtype), total)
+    return total
 
 
 def _digest(value: Any) -> int:
