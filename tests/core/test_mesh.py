@@ -60,6 +60,8 @@ def test_a_sharding_prints_as_a_grid():
         (lambda: ty.Sharding(MESH, "data"), "one entry for each axis"),
         (lambda: ty.Sharding(MESH, ("batch",)), "its axes are 'data', 'model'"),
         (lambda: ty.Sharding(MESH, ("data", "data")), "named twice"),
+        (lambda: ty.Sharding(MESH, ("data",)).index(6, (4,)), "has devices 0 to 5, not 6"),
+        (lambda: ty.Sharding(MESH, ("data",)).replica(-1), "has devices 0 to 5, not -1"),
         (lambda: ty.all_reduce(ty.ones(1)), "only inside a function for ty.shard_map"),
     ],
 )

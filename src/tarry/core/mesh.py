@@ -153,6 +153,7 @@ class Sharding(_Value):
 
     def index(self, device: int, shape: Sequence[int]) -> tuple[slice, ...]:
         """The part of a tensor that a device holds. The last parts may be shorter, or empty."""
+        self._require_device(device)
         index = []
         for names, extent, count in zip(self._splits, shape, tile_counts(self), strict=True):
             length = -(-extent // count)
@@ -162,7 +163,12 @@ class Sharding(_Value):
 
     def replica(self, device: int) -> int:
         """Where a device comes among those that hold the same part, counting from 0."""
+        self._require_device(device)
         return position_along(self.mesh, unused_axes(self), device)
+
+    def _require_device(self, device: int) -> None:
+        if not 0 <= device < self.mesh.size:
+            raise ArgumentError(f"{self.mesh} has devices 0 to {self.mesh.size - 1}, not {device}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sharding, (self.mesh, self.spec)

@@ -74,6 +74,27 @@ def test_gradients_match_those_of_the_whole_program(transform):
             np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-10)
 
 
+def test_a_gradient_inside_is_that_of_all_the_devices_results_added_up():
+    def gradient(loss):
+        return ty.shard_map(ty.grad(loss), LINE, [("data",)], ("data",))(np.arange(4.0)).tolist()
+
+    assert gradient(lambda x: (x * x).sum()) == [0, 2, 4, 6]
+    assert gradient(lambda x: ty.all_reduce((x * x).sum())) == [0, 8, 16, 24]
+
+
+def test_each_result_in_a_dict_has_its_spec_and_an_array_is_a_part_too():
+    def body(x):
+        return {"total": ty.all_reduce(x.sum()), "ones": np.ones(1)}
+
+    mapped = ty.shard_map(body, LINE, [("data",)], {"ones": ("data",), "total": ()})
+    found = mapped(np.arange(4))
+    assert (found["total"].item(), found["ones"].tolist()) == (6, [1] * 4)
+    with pytest.raises(ty.ArgumentError, match="pass 'x' by position"):
+        mapped(x=np.arange(4))
+    with pytest.raises(ty.ArgumentError, match=r"the keys \['sum'\], and the result has"):
+        ty.shard_map(body, LINE, [("data",)], {"sum": ()})(np.arange(4))
+
+
 def test_a_modules_gradient_from_outside_and_from_inside():
     layer, x = nn.Linear(6, 2), ty.asarray(A, ty.float32)
 

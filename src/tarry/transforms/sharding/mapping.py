@@ -54,8 +54,8 @@ def shard_map(
 
     `in_specs` has a spec for each argument, as `ty.shard` takes it, or None for one that every
     device gets whole. A spec applies to each tensor in a container or a module. `out_specs` says in
-    the same way how to put the parts of the result together, or those of each in a tuple or list.
-    Inside, devices communicate only through `ty.all_reduce` and `ty.all_gather`.
+    the same way how to put the parts of the result together, or those of each in a tuple, list or
+    dict. Inside, devices communicate only through `ty.all_reduce` and `ty.all_gather`.
 
     >>> mesh = ty.Mesh({"data": 4})
     >>> total = ty.shard_map(lambda x: ty.all_reduce(x.sum(), "data"), mesh, [("data",)], ())
@@ -72,8 +72,13 @@ def shard_map(
         Sharding(mesh, () if spec is None else spec)
 
     @functools.wraps(fn, updated=())
-    def mapped(*args: Any) -> Any:
+    def mapped(*args: Any, **keywords: Any) -> Any:
         refuse_in_shard_map("shard_map")
+        if keywords:
+            raise ArgumentError(
+                f"in_specs go by position, so pass {next(iter(keywords))!r} by position too, or "
+                "bind it with functools.partial before ty.shard_map"
+            )
         if len(args) != len(in_specs):
             raise ArgumentError(
                 f"in_specs has {len(in_specs)} specs, and the call has {len(args)} arguments"
@@ -124,6 +129,8 @@ class _Call:
             )
         specs = _for_each_leaf(returned, out_specs)
         leaves, structure = tree.flatten(returned)
+        device = self._mesh.device
+        leaves = [importing.as_tensor(x, device) if type(x) is np.ndarray else x for x in leaves]
         results = [
             _Result(x, self._whole(x, spec)) if isinstance(x, Tensor) else x
             for x, spec in zip(leaves, specs)
@@ -273,13 +280,22 @@ def _present(cell: Storage) -> Node | None:
 
 def _for_each_leaf(returned: Any, specs: Any) -> list[Spec]:
     if type(returned) not in (tuple, list) or specs is None:
-        return [specs] * len(tree.flatten(returned)[0])
+        return _for_one_result(returned, specs)
     if not isinstance(specs, (tuple, list)) or len(specs) != len(returned):
         raise ArgumentError(
             f"the function returns {len(returned)} results, so out_specs needs a spec for each, "
             f"not {specs!r}"
         )
-    return [spec for part, spec in zip(returned, specs) for _ in tree.flatten(part)[0]]
+    return [each for part, spec in zip(returned, specs) for each in _for_one_result(part, spec)]
+
+
+def _for_one_result(result: Any, spec: Any) -> list[Spec]:
+    if not isinstance(spec, dict):
+        return [spec] * len(tree.flatten(result)[0])
+    if not isinstance(result, dict) or result.keys() != spec.keys():
+        found = f"has {list(result)}" if isinstance(result, dict) else "is no dict"
+        raise ArgumentError(f"out_specs has the keys {list(spec)}, and the result {found}")
+    return [each for key, part in result.items() for each in _for_one_result(part, spec[key])]
 
 
 def _along(name: str, axes: Entry) -> tuple[Mesh, Names]:
