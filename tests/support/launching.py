@@ -8,7 +8,7 @@ import sys
 import textwrap
 import time
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # Only a test that is failing waits this long.
@@ -28,6 +28,19 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@contextmanager
+def _interruptible():
+    """A test runner in the background has SIGINT ignored, and would pass that on.
+
+    A `preexec_fn` would run Python in a fork of this process, whose threads may hold locks.
+    """
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 class Launch:
     """A launcher. All that it starts inherits a mark in its environment, and is known by that."""
 
@@ -35,13 +48,12 @@ class Launch:
         self._mark = uuid.uuid4().hex
         self._files = [folder / f"{self._mark}.{name}" for name in ("out", "err")]
         variables = {"JAX_PLATFORMS": "cpu", "TEST_MARK": self._mark, **dict(environment)}
-        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
+        out, err = (file.open("wb") for file in self._files)
+        with out, err, _interruptible():
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "tarry", "launch", *map(str, arguments)],
                 cwd=folder,
                 env={**os.environ, **variables},
-                # A test runner in the background has it ignored, and would pass that on.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **settings},
             )
 

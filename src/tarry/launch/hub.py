@@ -55,7 +55,8 @@ class Hub(threading.Thread):
         """Wait for every host. The port is open for no longer than that."""
         try:
             while len(self._hosts) < self._expected:
-                if self._listener and self._clock() > self._timeout:
+                # Host 0 would wait for ever for a verdict that came before its own greeting.
+                if 0 in self._counts and self._clock() > self._timeout:
                     missing = [k for k in range(self._expected) if k not in self._counts]
                     reason = f"{listing('host', missing)} did not join within {self._timeout:g} s"
                     return Verdict(STALLED, reason)
