@@ -127,6 +127,16 @@ def test_the_users_jax_settings_neither_change_nor_matter():
     assert jax.numpy.arange(1).dtype == np.int32
 
 
+def test_it_runs_inside_a_function_that_jax_is_tracing():
+    import jax
+
+    def times(y):
+        x = ty.shard(np.arange(5), LINE, ("data",)) + ty.ones(5, ty.int64).eval()
+        return y * ((x * 2**40).sum().item() >> 40) * x.tolist()[1]
+
+    assert jax.jit(times)(1.0) == jax.grad(times)(1.0) == 30
+
+
 def test_a_profile_counts_a_program_as_one_kernel():
     x = ty.arange(4.0).eval()
     with ty.profile() as profile:

@@ -32,6 +32,7 @@ _starting = threading.Lock()
 def own_settings() -> Iterator[None]:
     """Settings for this thread alone, so that the user's neither change nor matter."""
     with (
+        jax.core.eval_context(),  # The caller may be a function that jax is tracing.
         jax.enable_x64(True),
         jax.disable_jit(False),
         jax.debug_nans(False),
