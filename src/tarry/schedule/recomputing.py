@@ -96,7 +96,7 @@ def _again(launch: Launch, store: Store, writers: Counter[Array]) -> Launch | No
     again = Kernel(kernel.loops, (Store(len(launch.arrays), store.index, store.value),))
     again = again.with_terms(lambda original, term: stored.get(original, term))
     cost = sum(term.primitive.cost for term in again.find(Apply))
-    if cost > MOST_COST or again.find(Stage) or again.find(Scattered):
+    if cost > MOST_COST or any(isinstance(term, (Stage, Scattered)) for term in again.terms):
         return None
     arrays = (*launch.arrays, Array(points, store.value.dtype))
     return Launch(again, arrays, launch.scalars, launch.nodes)
