@@ -1,0 +1,116 @@
+"""What flows along a graph's edges: tensors, values known on import, sequences, and nothing."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+import tarry as ty
+from tarry import Tensor
+
+_PROTO = onnx.TensorProto
+_DTYPES = {
+    _PROTO.BOOL: ty.bool,
+    _PROTO.INT4: ty.int4,
+    _PROTO.INT8: ty.int8,
+    _PROTO.INT16: ty.int16,
+    _PROTO.INT32: ty.int32,
+    _PROTO.INT64: ty.int64,
+    _PROTO.UINT8: ty.uint8,
+    _PROTO.UINT16: ty.uint16,
+    _PROTO.UINT32: ty.uint32,
+    _PROTO.UINT64: ty.uint64,
+    _PROTO.FLOAT8E4M3FN: ty.float8_e4m3fn,
+    _PROTO.FLOAT8E5M2: ty.float8_e5m2,
+    _PROTO.FLOAT16: ty.float16,
+    _PROTO.BFLOAT16: ty.bfloat16,
+    _PROTO.FLOAT: ty.float32,
+    _PROTO.DOUBLE: ty.float64,
+    _PROTO.COMPLEX64: ty.complex64,
+    _PROTO.COMPLEX128: ty.complex128,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class Unsupported(Exception):  # noqa: N818
+    """Something valid that is not implemented, named by a phrase such as "mode='cubic'"."""
+
+
+def dtype_of(code: int) -> ty.DType:
+    """The dtype for one of ONNX's element types. Those that Tarry lacks are refused by name."""
+    if code not in _DTYPES:
+        name = _PROTO.DataType.Name(code) if code in _PROTO.DataType.values() else code
+        raise Unsupported(f"the element type {name}")
+    return _DTYPES[code]
+
+
+def numpy_dtype(dtype: ty.DType) -> np.dtype[Any]:
+    return onnx.helper.tensor_dtype_to_np_dtype(_CODES[dtype])
+
+
+def is_symbolic(number: Any) -> bool:
+    """Whether a number stands for one that may differ from call to call."""
+    return not isinstance(number, np.generic) and type(number) not in (bool, int, float)
+
+
+class Known:
+    """A value that is known on import: a constant, or a few numbers worked out from sizes.
+
+    In the second case `array` holds objects, some of which are symbolic.
+    """
+
+    __slots__ = ("_tensor", "array", "code")
+
+    def __init__(self, array: Any, code: int | None = None, tensor: Tensor | None = None) -> None:
+        self.array: np.ndarray[Any, Any] = np.asarray(array)
+        self.code = code or onnx.helper.np_dtype_to_tensor_dtype(self.array.dtype)
+        """ONNX's element type, which need not be one that Tarry has."""
+        self._tensor = tensor
+
+    @staticmethod
+    def of(numbers: list[Any], shape: tuple[int, ...], dtype: ty.DType = ty.int64) -> Known:
+        """From numbers in row-major order, which may be symbolic."""
+        if not any(map(is_symbolic, numbers)):
+            return Known(np.array(numbers).astype(numpy_dtype(dtype)).reshape(shape))
+        return Known(np.fromiter(numbers, object).reshape(shape), _CODES[dtype])
+
+    @property
+    def is_constant(self) -> bool:
+        return self.array.dtype != object
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.array.ndim
+
+    @property
+    def dtype(self) -> ty.DType:
+        return dtype_of(self.code)
+
+    def numbers(self) -> list[Any]:
+        """The elements in row-major order, as Python has them."""
+        numbers: list[Any] = self.array.reshape(-1).tolist()
+        return numbers
+
+    def tensor(self) -> Tensor:
+        if self._tensor is not None:
+            return self._tensor
+        dtype = self.dtype
+        if self.is_constant:
+            return ty.asarray(self.array, dtype=dtype)
+        elements = [ty.full((), number, dtype=dtype) for number in self.numbers()]
+        return ty.stack(elements).reshape(self.shape)
+
+
+Operand: TypeAlias = Tensor | Known
+Value: TypeAlias = Tensor | Known | list[Operand] | None
+"""A list is a sequence. None is an input that is left out, or an optional with nothing in it."""
+
+
+def tensor_of(value: Operand) -> Tensor:
+    return value.tensor() if isinstance(value, Known) else value
