@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tarry.core.sizes import Size
 from tarry.ir import primitives
@@ -34,12 +35,20 @@ class Schedule:
         return steps_of(self.launches)
 
 
-def schedule(
-    graph: Graph, donated: frozenset[int] = frozenset(), fused: bool = True, panel_bytes: int = 64
-) -> Schedule:
-    """Kernels that compute `graph`, and may overwrite the inputs in `donated` as they do.
+class Draft(NamedTuple):
+    """The part of a schedule that suits any machine: what each launch computes, and their order."""
 
-    `panel_bytes` is the width of the back end's register tile.
+    launches: list[Launch]
+    inputs: dict[Array, int]
+    outputs: tuple[Array, ...]
+    kept: frozenset[Array]
+    """The arrays that are never overwritten."""
+
+
+def draft(graph: Graph, donated: frozenset[int], fused: bool, *, has_strips: bool) -> Draft:
+    """Launches that compute `graph`, and may overwrite the inputs in `donated` as they do.
+
+    Strips are for a machine whose threads each have a cache that holds one.
     """
     arrays = Arrays()
     inputs = {
@@ -51,7 +60,16 @@ def schedule(
 
     launches = resolve_updates(launches, kept)
     if fused:
-        launches = recompute(finish_early(form_strips(launches, kept), kept), kept)
+        launches = form_strips(launches, kept) if has_strips else launches
+        launches = recompute(finish_early(launches, kept), kept)
+    return Draft(launches, inputs, outputs, kept)
+
+
+def schedule(
+    graph: Graph, donated: frozenset[int] = frozenset(), fused: bool = True, panel_bytes: int = 64
+) -> Schedule:
+    """The draft, finished for a CPU whose register tile is `panel_bytes` wide."""
+    launches, inputs, outputs, kept = draft(graph, donated, fused, has_strips=True)
     packings, launches = lay_out_factors(launches, inputs, panel_bytes)
     packed = {packing.target: ~number for number, packing in enumerate(packings)}
     launches = [piece for launch in launches for piece in cut_reductions(launch)]

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs: generated CUDA C++, compiled by NVRTC."""
