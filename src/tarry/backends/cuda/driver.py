@@ -1,0 +1,314 @@
+"""Every call that Tarry makes of the CUDA driver, with its status checked.
+
+It uses nothing newer than CUDA 13.0. Beyond `start` and the facts of a device, a call needs its
+GPU's context to be current: see `gpu.Gpu`. Handles are those of cuda.bindings, and addresses ints.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from cuda.bindings import driver as cuda
+
+from tarry.core.errors import DeviceError, EvaluationError
+
+Handle: TypeAlias = Any
+
+OLDEST_VERSION = 13000
+# DLPack and the driver agree on these two.
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+# The driver takes 32,764 bytes of parameters.
+MOST_PARAMETERS = 4095
+
+# After one of these the context is dead, and every later call returns the same.
+_STICKY = frozenset(
+    f"CUDA_ERROR_{name}"
+    for name in (
+        "ASSERT",
+        "CONTAINED",
+        "ECC_UNCORRECTABLE",
+        "HARDWARE_STACK_ERROR",
+        "ILLEGAL_ADDRESS",
+        "ILLEGAL_INSTRUCTION",
+        "INVALID_ADDRESS_SPACE",
+        "INVALID_PC",
+        "LAUNCH_FAILED",
+        "LAUNCH_TIMEOUT",
+        "MISALIGNED_ADDRESS",
+    )
+)
+
+
+class DriverError(EvaluationError):
+    """The CUDA driver refused a call."""
+
+
+def _described(status: Any) -> str:
+    failed, text = cuda.cuGetErrorString(status)
+    return str(status.name) if failed else f"{text.decode()} ({status.name})"
+
+
+def _failure(status: Any, call: str) -> Exception:
+    if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return MemoryError(f"the GPU is out of memory, in {call}")
+    if status.name in _STICKY:
+        return DriverError(
+            f"a kernel has failed on the GPU: {_described(status)}. It may be an earlier one, or "
+            "another library's. CUDA cannot recover from this, so the values on that GPU are lost: "
+            "restart the process, with CUDA_LAUNCH_BLOCKING=1 to stop at the kernel"
+        )
+    return DriverError(f"the CUDA driver's {call} failed: {_described(status)}")
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    """The call's last result."""
+    returned = getattr(cuda, name)(*arguments)
+    if returned[0]:
+        raise _failure(returned[0], name)
+    return returned[-1]
+
+
+def start() -> int:
+    """Initialise the driver, and count its GPUs."""
+    try:
+        (status,) = cuda.cuInit(0)
+    except RuntimeError:  # cuda.bindings could not load libcuda.
+        raise DeviceError(
+            "the device cuda needs an NVIDIA GPU and its driver, and no driver is installed "
+            "(libcuda was not found). In a container, pass the GPU through to it"
+        ) from None
+    if status == cuda.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise DeviceError(
+            "the NVIDIA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+    if status:
+        raise DeviceError(
+            f"the NVIDIA driver could not start: {_described(status)}. Check nvidia-smi, "
+            "and that this process was not forked from one that had used CUDA"
+        )
+    if _call("cuDriverGetVersion") < OLDEST_VERSION:
+        raise DeviceError(
+            f"the NVIDIA driver is too old: it supports CUDA {version()}, and Tarry needs 13.0, "
+            "which came with driver 580"
+        )
+    return int(_call("cuDeviceGetCount"))
+
+
+def version() -> str:
+    """The newest CUDA that the driver supports."""
+    major, rest = divmod(_call("cuDriverGetVersion"), 1000)
+    return f"{major}.{rest // 10}"
+
+
+class Facts(NamedTuple):
+    name: str
+    architecture: int
+    memory: int
+
+
+def facts_of(ordinal: int) -> Facts:
+    device, attributes = _call("cuDeviceGet", ordinal), cuda.CUdevice_attribute
+    major, minor = (
+        _call("cuDeviceGetAttribute", attribute, device)
+        for attribute in (
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    name = _call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
+    return Facts(name, 10 * major + minor, _call("cuDeviceTotalMem", device))
+
+
+def primary_context(ordinal: int) -> Handle:
+    """The context that PyTorch, JAX and cuBLAS use too. It is kept until the process ends."""
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", ordinal))
+
+
+def push_context(context: Handle) -> None:
+    _call("cuCtxPushCurrent", context)
+
+
+def pop_context() -> None:
+    _call("cuCtxPopCurrent")
+
+
+def wait_for_context() -> None:
+    _call("cuCtxSynchronize")
+
+
+def create_stream(*, follows_legacy: bool) -> Handle:
+    """With `follows_legacy`, its work and that of the legacy default stream run in order."""
+    flags = cuda.CUstream_flags
+    chosen = flags.CU_STREAM_DEFAULT if follows_legacy else flags.CU_STREAM_NON_BLOCKING
+    return _call("cuStreamCreate", int(chosen))
+
+
+def stream_at(number: int) -> Handle:
+    return cuda.CUstream(number)
+
+
+def wait_for_stream(stream: Handle) -> None:
+    _call("cuStreamSynchronize", stream)
+
+
+@contextmanager
+def event(stream: Handle, *, is_timed: bool = False) -> Iterator[Handle]:
+    """A mark after all that is now in `stream`. What waits for it may outlast the block."""
+    flags = cuda.CUevent_flags
+    chosen = flags.CU_EVENT_DEFAULT if is_timed else flags.CU_EVENT_DISABLE_TIMING
+    mark = _call("cuEventCreate", int(chosen))
+    try:
+        _call("cuEventRecord", mark, stream)
+        yield mark
+    finally:
+        _call("cuEventDestroy", mark)
+
+
+def hold_until(stream: Handle, mark: Handle) -> None:
+    """Hold back what is put in `stream` from now on. The host does not wait."""
+    _call("cuStreamWaitEvent", stream, mark, 0)
+
+
+def nanoseconds_between(first: Handle, last: Handle) -> int:
+    """Both are timed events that have happened."""
+    return int(_call("cuEventElapsedTime", first, last) * 1e6)
+
+
+def allocate(nbytes: int) -> int:
+    return int(_call("cuMemAlloc", nbytes))
+
+
+def free(address: int) -> None:
+    _call("cuMemFree", address)
+
+
+def free_memory() -> int:
+    status, unused, _ = cuda.cuMemGetInfo()
+    if status:
+        raise _failure(status, "cuMemGetInfo")
+    return int(unused)
+
+
+def upload(target: int, source: int, nbytes: int, stream: Handle) -> None:
+    """Pageable memory has been read when this returns. Pinned memory is read in stream order."""
+    _call("cuMemcpyHtoDAsync", target, source, nbytes, stream)
+
+
+def download(target: int, source: int, nbytes: int, stream: Handle) -> None:
+    _call("cuMemcpyDtoHAsync", target, source, nbytes, stream)
+
+
+def copy(target: int, source: int, nbytes: int, stream: Handle) -> None:
+    _call("cuMemcpyDtoDAsync", target, source, nbytes, stream)
+
+
+def copy_between(
+    target: tuple[int, Handle], source: tuple[int, Handle], nbytes: int, stream: Handle
+) -> None:
+    """Each end is an address and its context."""
+    _call("cuMemcpyPeerAsync", *target, *source, nbytes, stream)
+
+
+def load_module(cubin: bytes) -> Handle:
+    return _call("cuModuleLoadData", cubin)
+
+
+def function_of(module: Handle, name: str) -> Handle:
+    return _call("cuModuleGetFunction", module, name.encode())
+
+
+def unload_module(module: Handle) -> None:
+    _call("cuModuleUnload", module)
+
+
+class Parameters:
+    """Where a kernel's parameters wait. The driver copies them in the call that is given them."""
+
+    def __init__(self) -> None:
+        self._words = (ctypes.c_uint64 * MOST_PARAMETERS)()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * MOST_PARAMETERS)(
+            *range(first, first + ctypes.sizeof(self._words), 8)
+        )
+        self._address = ctypes.addressof(self._pointers)
+
+    def holding(self, words: Sequence[int]) -> int:
+        """The `void **` for some int64s, which is good until the next call."""
+        struct.pack_into(f"{len(words)}q", self._words, 0, *words)
+        return self._address
+
+
+class Geometry(NamedTuple):
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+
+def launch(function: Handle, geometry: Geometry, parameters: int, stream: Handle) -> None:
+    grid, block, shared_bytes = geometry
+    (status,) = cuda.cuLaunchKernel(function, *grid, *block, shared_bytes, stream, parameters, 0)
+    if status:
+        raise _failure(status, "cuLaunchKernel")
+
+
+def _node_settings(function: Handle, geometry: Geometry, parameters: int) -> Any:
+    settings = cuda.CUDA_KERNEL_NODE_PARAMS()
+    settings.func, settings.kernelParams = function, parameters
+    settings.gridDimX, settings.gridDimY, settings.gridDimZ = geometry.grid
+    settings.blockDimX, settings.blockDimY, settings.blockDimZ = geometry.block
+    settings.sharedMemBytes = geometry.shared_bytes
+    return settings
+
+
+def create_graph() -> Handle:
+    return _call("cuGraphCreate", 0)
+
+
+def add_kernel(
+    graph: Handle, after: list[Handle], function: Handle, geometry: Geometry, parameters: int
+) -> Handle:
+    settings = _node_settings(function, geometry, parameters)
+    return _call("cuGraphAddKernelNode", graph, after, len(after), settings)
+
+
+def add_graph(graph: Handle, after: list[Handle], child: Handle) -> Handle:
+    """A node that runs a copy of `child`."""
+    return _call("cuGraphAddChildGraphNode", graph, after, len(after), child)
+
+
+def begin_capture(stream: Handle) -> None:
+    # The other modes make calls such as cuMemAlloc fail meanwhile, in finalisers too.
+    _call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+
+def end_capture(stream: Handle) -> Handle:
+    return _call("cuStreamEndCapture", stream)
+
+
+def destroy_graph(graph: Handle) -> None:
+    _call("cuGraphDestroy", graph)
+
+
+def instantiate(graph: Handle) -> Handle:
+    return _call("cuGraphInstantiate", graph, 0)
+
+
+def change_kernel(
+    executable: Handle, node: Handle, function: Handle, geometry: Geometry, parameters: int
+) -> None:
+    """It leaves alone the launches that are already in a stream. The node's graph must be alive."""
+    settings = _node_settings(function, geometry, parameters)
+    _call("cuGraphExecKernelNodeSetParams", executable, node, settings)
+
+
+def launch_graph(executable: Handle, stream: Handle) -> None:
+    _call("cuGraphLaunch", executable, stream)
+
+
+def destroy_executable(executable: Handle) -> None:
+    """A launch that is in a stream still completes."""
+    _call("cuGraphExecDestroy", executable)
