@@ -53,16 +53,18 @@ def test_parameters_and_state_stay_in_their_buffers_and_a_schedule_compiles_noth
     assert loss.item() < 0.5
 
 
-def test_short_last_batches_share_one_further_trace():
-    *_, step = training(ty.compile)
-    x, labels = MLP.batch(0)
-    for count in (16, 16, 13):
-        step(x[:count], labels[:count])
+@pytest.mark.parametrize("held", [np.asarray, ty.asarray], ids=["arrays", "slices of a tensor"])
+def test_a_short_last_batch_costs_no_trace_and_no_kernel(held):
+    (*_, step), (*_, plain) = training(ty.compile), training(lambda f: f)
+    x, labels = (held(np.concatenate(each)) for each in zip(*map(MLP.batch, range(3))))
+    rows = [slice(0, 16), slice(16, 32), slice(32, 45), slice(0, 16), slice(47, 48)]
+    losses = [step(x[rows[0]], labels[rows[0]]).item()]
     before = ty.metrics()
-    for count in (16, 11, 1, 5, 16):
-        step(x[:count], labels[:count])
+    losses += [step(x[each], labels[each]).item() for each in rows[1:]]
     used = ty.metrics() - before
     assert (used.traces, used.programs_built, used.kernels_compiled) == (0, 0, 0)
+    expected = [plain(ty.asarray(x[each]), ty.asarray(labels[each])).item() for each in rows]
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tarry.core import tree
+from tarry.core.errors import TarryError
 from tarry.core.mesh import mapped_mesh
 from tarry.core.options import Options, current
 from tarry.core.source import here
@@ -23,10 +24,11 @@ from tarry.ir.tape import is_differentiating, tapes
 from tarry.runtime import log
 from tarry.runtime.programs import Prepared
 from tarry.transforms import changes, tracing
+from tarry.transforms.batches import batch_of
 from tarry.transforms.reach import Slot, search
 from tarry.transforms.shortcut import MISSED, Shortcut, glance, shortcut_for
-from tarry.transforms.signature import Call, SizeHistory
-from tarry.transforms.snapshot import Snapshot
+from tarry.transforms.signature import Batch, Call, SizeHistory
+from tarry.transforms.snapshot import Bindings, Snapshot
 from tarry.transforms.trace import Symbols, Trace
 
 # Beyond these the oldest are forgotten, so that a function that never settles stays bounded.
@@ -42,6 +44,7 @@ class _Entry:
     def __init__(self, call: Call, forget: Callable[[object], object]) -> None:
         self.history = SizeHistory(call)
         self.traces: list[Trace] = []
+        self.is_new = True
         self.left_constants = False
         self.advanced: list[str] = []
         """Why the last trace was not kept."""
@@ -134,10 +137,7 @@ class Compiled:
                 return match
         description = self._log(call, options, entry, entry.traces or earlier)
         variables: list[Slot] = entry.traces[0].snapshot.varying() if entry.traces else []
-        general = entry.history.generalise(call.sizes)
-        trace, advanced, left_constants = tracing.trace(
-            function, call, general, self._ignored, variables
-        )
+        trace, advanced, left_constants = self._trace(call, entry, variables)
         trace.description, self._traced = description, call.key
         if not advanced and (entry.left_constants or not left_constants):
             entry.traces = [trace, *entry.traces][:MAX_TRACES]
@@ -147,6 +147,24 @@ class Compiled:
         symbols.update((each, each.hint) for each in trace.integers)
         floats = call.floats + [slot.value for slot in variables if type(slot.value) is float]
         return trace, symbols, trace.guards.numbers(symbols, floats)
+
+    def _trace(self, call: Call, entry: _Entry, variables: list[Slot]) -> tracing.Outcome:
+        function, history, ignored = self.__wrapped__, entry.history, self._ignored
+        reach = search(function, call.reachable(), ignored)
+        if entry.is_new and reach.may_differentiate():
+            history.batch = batch_of(call)
+        entry.is_new = False
+        if history.batch.lengths:
+            bindings, general = Bindings(reach), history.generalise(call.sizes)
+            try:
+                return tracing.trace(function, call, general, ignored, variables, before=reach)
+            except (TarryError, TypeError):
+                # It may need a plain int, or to read a value that the size alone decides.
+                history.batch = Batch()
+                bindings.restore()
+                reach = search(function, call.reachable(), ignored)
+        general = history.generalise(call.sizes)
+        return tracing.trace(function, call, general, ignored, variables, before=reach)
 
     def _log(
         self, call: Call, options: Options, entry: _Entry, same_key: Sequence[Trace]

@@ -49,6 +49,9 @@ _PROBING = _REFLECTION | {"hasattr", "AttributeError"}
 # Using an instance runs none of these.
 _CONSTRUCTION = frozenset({"__init__", "__new__", "__post_init__", "__init_subclass__", "__del__"})
 
+_GRADIENTS = frozenset({"grad", "value_and_grad", "vjp"})
+_GRADIENTS_MODULE = "tarry.transforms.gradients.api"
+
 
 class Slot(NamedTuple):
     """One place that holds one value: `read(holder, key, MISSING)`."""
@@ -109,6 +112,7 @@ class Reach:
         """The places among `attributes` that were passed over."""
         self.has_hidden_state = False
         """Whether a function may remember a tensor where the search cannot see it."""
+        self._has_gradient = False
         self._ignored = ignored
         self._consulted_by_us: set[str] = set()
         self._names = {"__wrapped__"}
@@ -131,6 +135,10 @@ class Reach:
 
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def may_differentiate(self) -> bool:
+        """Whether the code names a way to take a gradient, or reaches what one has given."""
+        return self._has_gradient or not _GRADIENTS.isdisjoint(self.consulted)
 
     def may_read(self, name: Any) -> bool:
         """Whether the value under a name could affect what the function computes."""
@@ -218,6 +226,7 @@ class Reach:
             mentioned = mentions(function.__code__)
             self._names |= mentioned.names
         if is_ours:
+            self._has_gradient |= module == _GRADIENTS_MODULE
             self._consulted_by_us |= mentioned.consulted
             return
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):

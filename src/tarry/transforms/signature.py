@@ -6,7 +6,7 @@ import enum
 import operator
 from collections.abc import Iterator, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -208,10 +208,23 @@ def _borrowed(array: NDArray[Any], device: Device) -> Tensor:
     return record.tensor_on(Storage(node, dtype, device, None), view)
 
 
+class Batch(NamedTuple):
+    """The positions among a call's sizes of those that are expected to vary: see `batches`."""
+
+    lengths: frozenset[int] = frozenset()
+    starts: frozenset[int] = frozenset()
+    """Where it begins, if it is a slice of the whole data set."""
+
+
+class BatchLength(Symbol):
+    """A size that has yet to vary, and is expected only to be less."""
+
+
 class SizeHistory:
     """Which of a signature's sizes have varied, and which have always been equal to each other."""
 
     def __init__(self, call: Call) -> None:
+        self.batch = Batch()
         self._first = tuple(call.sizes)
         self._varies = [False] * len(call.sizes)
         # An offset that equals a size does so by chance, so each is in a class of its own.
@@ -220,7 +233,7 @@ class SizeHistory:
         ]
 
     def generalise(self, values: Sequence[int]) -> list[Size]:
-        """Take in another call's sizes, and give them with a symbol for each that has varied."""
+        """Take in another call's sizes, and give them with a symbol for each that may vary."""
         numbering: dict[tuple[int, int], int] = {}
         self._classes = [
             numbering.setdefault(pair, len(numbering)) for pair in zip(self._classes, values)
@@ -229,10 +242,11 @@ class SizeHistory:
         general: list[Size] = list(values)
         for position, (value, group) in enumerate(zip(values, self._classes)):
             self._varies[position] |= value != self._first[position]
-            if self._varies[position]:
-                if group not in symbols:
-                    symbols[group] = Symbol(f"s{len(symbols)}", hint=value)
-                general[position] = symbols[group]
+            name = f"s{len(symbols)}"
+            if self._varies[position] or position in self.batch.starts:
+                general[position] = symbols.setdefault(group, Symbol(name, hint=value))
+            elif position in self.batch.lengths:
+                general[position] = symbols.setdefault(group, BatchLength(name, 1, value, value))
         return general
 
 

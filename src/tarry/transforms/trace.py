@@ -36,7 +36,7 @@ from tarry.runtime.holders import sole_holders
 from tarry.runtime.placement import keeping_shardings
 from tarry.runtime.programs import Prepared, prepare
 from tarry.transforms.preflight import preflight
-from tarry.transforms.signature import Call
+from tarry.transforms.signature import BatchLength, Call
 from tarry.transforms.snapshot import Snapshot
 
 # Programs for different sets of donated inputs that one trace keeps.
@@ -62,6 +62,11 @@ class SizePattern:
             for place, size in enumerate(general)
             if isinstance(size, Symbol)
         ]
+        self._bounded = [
+            (place, *symbol.bounds)
+            for symbol, place in self._first.items()
+            if isinstance(symbol, BatchLength)
+        ]
         self._checked = picker(fixed + [place for place, _ in pairs])
         self._constants = [general[place] for place in fixed]
         # Where each checked size's rightful value is, among the constants and then the sizes.
@@ -72,6 +77,9 @@ class SizePattern:
             return {} if values == self._constants else None
         if self._checked(values) != self._expected([*self._constants, *values]):
             return None
+        for place, low, high in self._bounded:
+            if not low <= values[place] <= high:
+                return None
         return {symbol: values[place] for symbol, place in self._first.items()}
 
 

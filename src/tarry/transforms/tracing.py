@@ -56,16 +56,17 @@ def trace(
     ignored: set[str],
     variables: Sequence[Slot] = (),
     declared: Sequence[Symbol] | None = None,
+    before: Reach | None = None,
 ) -> Outcome:
     """Trace `function` for `call`, with `general` in place of the call's sizes.
 
     `ignored` has the names of the function's counters and logs, and gains any that turn up. The
     numbers in `variables` become run-time values. `declared` has the symbols of the int arguments,
-    and makes those and the sizes open.
+    and makes those and the sizes open. `before` is what the function reaches, if that is at hand.
     """
     counters.traces += 1
     reachable = call.reachable()
-    before = search(function, reachable, ignored)
+    before = before or search(function, reachable, ignored)
     bindings = Bindings(before)
     array_device = _device_for_arrays(call, before)
     recording = Recording()

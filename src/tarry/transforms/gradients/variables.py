@@ -15,8 +15,9 @@ from tarry.frontend.storage import Storage, active_recording, resolve
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, tape
 from tarry.ir.node import Node
-from tarry.ir.primitives import CONVERT, DATA
+from tarry.ir.primitives import CONVERT, DATA, PARAMETER
 from tarry.transforms.reach import Reach
+from tarry.transforms.signature import BatchLength
 
 
 def is_module(value: Any) -> bool:
@@ -54,6 +55,7 @@ class Variables:
             elif (x := _as_variable(leaf)) is None:
                 self._layout.append(None)
             else:
+                _rule_out_batch(x)
                 leaves[place] = datatypes.copy_of(x, x.dtype, x.storage_dtype, x.device)
                 leaves[place].name, leaves[place]._source = x.name, x._source
                 self._copies.append(_Copy(x, leaves[place]))
@@ -125,6 +127,12 @@ class Variables:
             for entry in self._layout
         ]
         return tuple(tree.unflatten(self._structure, leaves))
+
+
+def _rule_out_batch(x: Tensor) -> None:
+    """A compiled function's argument that is differentiated by is a weight, and keeps its size."""
+    if x._shape and type(x._shape[0]) is BatchLength and x._storage.node.primitive is PARAMETER:
+        guards.pin(x._shape[0])
 
 
 def _state(x: Tensor) -> Node | None:
