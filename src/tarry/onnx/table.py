@@ -17,7 +17,7 @@ Positional parameters are the node's inputs. One that is optional is `X | None =
 Keyword parameters are its attributes, so any other attribute is refused, and so is a value that a
 `Literal` does not list. Text arrives as `str`, lists as lists and tensors as `Known`. Three names
 are not attributes: `opset` is the version of the operator, `outputs` is the number of the node's
-outputs, and `scope` runs subgraphs.
+outputs, and `scope` is the `Scope` that the node is in. A subgraph arrives as a `Subgraph`.
 
 It returns a value, or a tuple of them. It refuses what it cannot do by raising `Unsupported`.
 """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +11,11 @@ import onnx
 
 import tarry as ty
 from tarry import Tensor
+
+# The most elements that shape arithmetic works on. A larger constant is a weight.
+SMALL = 128
+# What Python raises when a node's inputs or attributes are not as ONNX requires.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 _PROTO = onnx.TensorProto
 _DTYPES = {
@@ -34,7 +41,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Unsupported(Exception):  # noqa: N818
+class Unsupported(Exception):
     """Something valid that is not implemented, named by a phrase such as "mode='cubic'"."""
 
 
@@ -44,6 +51,10 @@ def dtype_of(code: int) -> ty.DType:
         name = _PROTO.DataType.Name(code) if code in _PROTO.DataType.values() else code
         raise Unsupported(f"the element type {name}")
     return _DTYPES[code]
+
+
+def code_of(dtype: ty.DType) -> int:
+    return _CODES[dtype]
 
 
 def numpy_dtype(dtype: ty.DType) -> np.dtype[Any]:
@@ -61,13 +72,20 @@ class Known:
     In the second case `array` holds objects, some of which are symbolic.
     """
 
-    __slots__ = ("_tensor", "array", "code")
+    __slots__ = ("_held", "code")
 
-    def __init__(self, array: Any, code: int | None = None, tensor: Tensor | None = None) -> None:
-        self.array: np.ndarray[Any, Any] = np.asarray(array)
-        self.code = code or onnx.helper.np_dtype_to_tensor_dtype(self.array.dtype)
+    def __init__(self, array: Any, code: int | None = None) -> None:
+        self._held: np.ndarray[Any, Any] | Tensor = np.asarray(array)
+        self.code = code or onnx.helper.np_dtype_to_tensor_dtype(self._held.dtype)
         """ONNX's element type, which need not be one that Tarry has."""
-        self._tensor = tensor
+
+    @staticmethod
+    def stored(array: np.ndarray[Any, Any], code: int) -> Known:
+        """One of a model's constants. A weight is kept once, as a tensor that all traces read."""
+        known = Known(array, code)
+        if array.size > SMALL and code in _DTYPES:
+            known._held = ty.asarray(array).eval()
+        return known
 
     @staticmethod
     def of(numbers: list[Any], shape: tuple[int, ...], dtype: ty.DType = ty.int64) -> Known:
@@ -77,16 +95,28 @@ class Known:
         return Known(np.fromiter(numbers, object).reshape(shape), _CODES[dtype])
 
     @property
+    def array(self) -> np.ndarray[Any, Any]:
+        if isinstance(self._held, Tensor):
+            # A trace takes a tensor from outside for one that may change, and nothing writes to
+            # this one. An empty context is outside any trace.
+            return contextvars.Context().run(self._held.numpy)
+        return self._held
+
+    @property
     def is_constant(self) -> bool:
-        return self.array.dtype != object
+        return isinstance(self._held, Tensor) or self._held.dtype != object
+
+    @property
+    def is_small(self) -> bool:
+        return math.prod(self.shape) <= SMALL
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.array.shape
+        return self._held.shape
 
     @property
     def ndim(self) -> int:
-        return self.array.ndim
+        return self._held.ndim
 
     @property
     def dtype(self) -> ty.DType:
@@ -98,8 +128,8 @@ class Known:
         return numbers
 
     def tensor(self) -> Tensor:
-        if self._tensor is not None:
-            return self._tensor
+        if isinstance(self._held, Tensor):
+            return self._held
         dtype = self.dtype
         if self.is_constant:
             return ty.asarray(self.array, dtype=dtype)

@@ -1,0 +1,146 @@
+"""A loaded model: the programs that it compiles to, and which of them serves a call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import tarry as ty
+import tarry.onnx.operators
+from tarry import Tensor
+from tarry.onnx import files
+from tarry.onnx.graph import Functions, Graph
+from tarry.onnx.inputs import Inputs, described
+from tarry.onnx.interpreter import Run
+from tarry.onnx.reading import read_model
+from tarry.onnx.survey import survey
+from tarry.onnx.values import Unsupported, Value, tensor_of
+
+Results = dict[str, Any]
+
+
+class Model:
+    """An ONNX model as a function from named inputs to a dict of its outputs.
+
+    It is compiled once for all sizes. A call that this program cannot serve, such as one with an
+    empty input, goes to the first of these that can:
+
+    1. a program whose sizes are symbols, with guards on what it assumes of them;
+    2. a program for those very sizes, if Python has to see what follows from them;
+    3. the graph itself, recorded anew, if a shape depends on the data.
+    """
+
+    def __init__(self, graph: Graph, functions: Functions, device: ty.Device) -> None:
+        self._graph, self._functions, self._device = graph, functions, device
+        self._inputs = Inputs(graph, device)
+        self._gaps = survey(graph, functions)
+        self._general = self._last = self._compiled_for_all_sizes()
+        if self._gaps:
+            raise self._gaps.error()
+        self._guarded: list[Callable[[Mapping[str, Any]], Results]] = [
+            ty.compile(lambda given: self._record(given)),
+            ty.compile(lambda given: self._record(given, fixes_sizes=True)),
+        ]
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The inputs that have no default, each with its type, such as "int64[batch, 8]"."""
+        return {name: described(port) for name, port in self._inputs.free.items()}
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """The outputs, each with the type that the model declares."""
+        return {port.name: described(port) for port in self._graph.outputs}
+
+    def __repr__(self) -> str:
+        takes, gives = (
+            ", ".join(f"{name}: {text}" for name, text in ports.items())
+            for ports in (self.inputs, self.outputs)
+        )
+        return f"<Model ({takes}) -> {{{gives}}}>"
+
+    def __call__(self, /, *ordered: Any, **named: Any) -> Results:
+        given = self._inputs.match(ordered, named)
+        try:
+            return self._run(given)
+        except ty.IndexingError:
+            # A program knows no nodes. Going through them one by one finds the one to name.
+            self._record(given, checks_indices=True)
+            raise
+
+    def _run(self, given: dict[str, Any]) -> Results:
+        if self._general is not None and len(given) == len(self._inputs.free):
+            # The inputs are as declared, so this means that their sizes break an assumption.
+            with contextlib.suppress(ty.ShapeError):
+                self._last = self._general
+                return self._general(*given.values())  # type: ignore[no-any-return]
+        for place, program in enumerate(programs := self._guarded):
+            try:
+                self._last = program
+                with ty.options(device=self._device):
+                    return program(given)
+            except ty.TraceError:
+                self._guarded = programs[place + 1 :]
+        self._last = None
+        results = self._record(given)
+        ty.eval(results)
+        return results
+
+    def _last_program(self) -> Any:
+        """What `ty.explain` shows."""
+        return self._last and self._last._last_program()
+
+    def _compiled_for_all_sizes(self) -> Any:
+        try:
+            infos = self._inputs.infos()
+        except Unsupported:
+            return None  # It is among the gaps.
+        if infos is None:
+            return None
+        names = list(self._inputs.free)
+        try:
+            with ty.options(device=self._device):
+                return ty.compile(lambda *given: self._record(dict(zip(names, given))), args=infos)
+        except ty.TraceError:
+            return None
+        except (ty.ShapeError, ty.IndexingError):
+            # It may hold at some sizes, as a Squeeze of an axis that is declared by name does.
+            if any(isinstance(axis, ty.Dim) for info in infos for axis in info.shape):
+                return None
+            raise
+
+    def _record(self, given: Mapping[str, Any], **manner: bool) -> Results:
+        with ty.options(device=self._device, promotion="standard", default_float=ty.float32):
+            inputs = {name: _imported(value) for name, value in given.items()}
+            run = Run(self._functions, self._gaps.copy(), **manner)
+            values = run.results(self._graph, inputs)
+            return {port.name: _result(each) for port, each in zip(self._graph.outputs, values)}
+
+
+def model_of(source: Path | onnx.ModelProto, device: Any) -> Model:
+    place = ty.empty(0, device=device).device
+    with ty.options(device=place):
+        # The parsed file holds the weights too, and is freed before anything is compiled.
+        if isinstance(source, Path):
+            graph, functions = read_model(files.parse(source), source)
+        else:
+            graph, functions = read_model(source, None)
+    return Model(graph, functions, place)
+
+
+def _imported(value: Any) -> Value:
+    if isinstance(value, list):
+        return list(map(ty.asarray, value))
+    return ty.asarray(value) if isinstance(value, np.ndarray) else value
+
+
+def _result(value: Value) -> Tensor | list[Tensor] | None:
+    """A copy, which costs nothing, so that a write to it reaches neither an input nor a weight."""
+    if isinstance(value, list):
+        return [tensor_of(each).copy() for each in value]
+    return None if value is None else tensor_of(value).copy()
