@@ -47,6 +47,11 @@ class Buffer:
         return Buffer(block.address, nbytes, block)
 
     @staticmethod
+    def zeros(nbytes: int) -> Buffer:
+        block = pool.take(nbytes, is_zeroed=True)
+        return Buffer(block.address, nbytes, block)
+
+    @staticmethod
     def copy_of(array: NDArray[Any], dtype: DType) -> Buffer:
         """A copy of `array`, which must hold `dtype` in some byte order."""
         buffer = Buffer.allocate(dtype.nbytes(array.size))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import threading
 from contextlib import suppress
@@ -74,7 +75,8 @@ class Pool:
         self._slabs = _Slabs()
         self._given_up: set[int] = set()
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int, is_zeroed: bool = False) -> Block:
+        """Fresh zeros are left untouched, and so take no memory until they are written to."""
         counters.bytes_allocated += size
         # Eight capacities to an octave: at most an eighth is wasted, and near sizes share blocks.
         step = 1 << size.bit_length() >> 4 if size > 16 * ALIGNMENT else ALIGNMENT
@@ -82,8 +84,10 @@ class Pool:
         try:
             block = self._idle[capacity].pop()
         except (KeyError, IndexError):
-            return self._fresh(capacity)
+            return self._fresh(capacity, is_zeroed)
         self._idle_bytes -= capacity
+        if is_zeroed:
+            ctypes.memset(block.address, 0, size)
         return block
 
     def _make_room(self, wanted: int) -> None:
@@ -101,12 +105,12 @@ class Pool:
                 self._idle_bytes -= freed
                 wanted -= freed
 
-    def _fresh(self, capacity: int) -> Block:
+    def _fresh(self, capacity: int, is_zeroed: bool) -> Block:
         if capacity >= LARGE_BYTES:
             self._make_room(capacity)
         if capacity in SLAB_BLOCKS:
             return self._slabs.cut(capacity)
-        memory = np.empty(capacity + ALIGNMENT, np.uint8)
+        memory = (np.zeros if is_zeroed else np.empty)(capacity + ALIGNMENT, np.uint8)
         return Block(-(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT, capacity, memory)
 
     def give_back(self, block: Block) -> None:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
+from tarry.core import sizes
+from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.ir.node import Node
-from tarry.ir.primitives import DATA
+from tarry.ir.primitives import CONSTANT, DATA, SCALAR
 from tarry.ir.tape import remember, tapes
 from tarry.runtime.program_cache import CACHE_NODES, ProgramCache
+
+# Less than this shares its pages with other things.
+UNTOUCHED_BYTES = 1 << 17
 
 cache = ProgramCache(CACHE_NODES)
 # Settling a node changes the graph under anyone who is walking it, and a donated input can be
@@ -41,7 +48,23 @@ def evaluate(nodes: Sequence[Node], device: Device) -> None:
     with _lock:
         if tapes:
             remember(nodes)
-        if len(nodes) != 1 or nodes[0].primitive is DATA:
-            nodes = [node for node in dict.fromkeys(nodes) if node.primitive is not DATA]
+        if len(nodes) != 1 or not nodes[0].operands:
+            nodes = [x for x in dict.fromkeys(nodes) if x.operands or _needs_program(x, device)]
         if nodes:
             cache.run(nodes, device)
+
+
+def _needs_program(leaf: Node, device: Device) -> bool:
+    """Many zeros do not: they are settled here, on pages that take no memory until written to."""
+    if device.kind == "cpu" and _is_zero(leaf):
+        nbytes = leaf.dtype.nbytes(sizes.product(leaf.shape))
+        if isinstance(nbytes, int) and nbytes >= UNTOUCHED_BYTES:
+            with suppress(MemoryError):  # The program will say what could not be allocated.
+                leaf.settle(Buffer.zeros(nbytes))
+    return leaf.primitive is not DATA
+
+
+def _is_zero(leaf: Node) -> bool:
+    if leaf.primitive is CONSTANT:
+        return not any(leaf.attributes[0].encoded)
+    return leaf.primitive is SCALAR and leaf.payload == 0 and math.copysign(1, leaf.payload) > 0

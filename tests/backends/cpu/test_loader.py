@@ -189,3 +189,15 @@ def test_a_module_that_an_interruption_left_open_keeps_its_context(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         jit.object_code("define void @kept() {\n  ret void\n}", host_target())
     assert "@kept" in str(left_open.pop())
+
+
+def test_memory_is_given_back_after_a_large_compile_alone(load, monkeypatch):
+    releases = []
+    monkeypatch.setattr(jit, "release_memory", lambda: releases.append(True))
+    load(1)
+    assert not releases
+    monkeypatch.setattr("tarry.backends.cpu.loader.TRIMMED_IR_BYTES", 0)
+    load(1)
+    assert not releases
+    load(2, 3)
+    assert len(releases) == 1

@@ -162,6 +162,12 @@ def _release_stray_holds() -> None:
             ffi.lib._lock._lock.release()
 
 
+def release_memory() -> None:
+    """Give the system what LLVM has freed. glibc would keep it, where no tensor can use it."""
+    if hasattr(ctypes.pythonapi, "malloc_trim"):
+        ctypes.pythonapi.malloc_trim(ctypes.c_size_t(0))
+
+
 def assembly(ir: str, target: Target) -> str:
     with _lock, _parsed(ir, target, _machine(target, 0)) as module:
         return str(_machine(target, 0).emit_assembly(module))

@@ -126,6 +126,13 @@ class Module:
         tables = (f"{name} = private constant {text}" for text, name in self._tables.items())
         return "\n".join([*tables, *map(str, self.functions.values()), *self._declarations, ""])
 
+    def close(self) -> str:
+        """The text. The functions are in cycles with their values, so they are emptied here."""
+        text = str(self)
+        for function in self.functions.values():
+            vars(function).clear()
+        return text
+
 
 @dataclass(frozen=True)
 class Pointer:

@@ -21,6 +21,8 @@ from tarry.core.metrics import counters
 
 # Libraries kept loaded with no program to hold them. Each takes a few pages.
 LOADED_LIBRARIES = 1024
+# Compiling this much leaves megabytes idle, and takes far longer than giving them back does.
+TRIMMED_IR_BYTES = 1 << 17
 
 
 class Unit(NamedTuple):
@@ -58,7 +60,7 @@ class Loader:
             shortcut = self._shortcut(unit)
             key = (store.get(shortcut) or b"").decode() if shortcut else ""
             if not key or (code := store.get(key)) is None:
-                ir = str(unit.generate(unit.record, target))
+                ir = unit.generate(unit.record, target).close()
                 key = jit.key_of(ir, target)
                 code = store.get(key)
                 if shortcut:
@@ -70,6 +72,8 @@ class Loader:
             keys.append(key)
 
         compiled = jit.object_codes(list(uncompiled.values()), target, options.current().threads)
+        if sum(map(len, uncompiled.values())) > TRIMMED_IR_BYTES:
+            jit.release_memory()
         for key, code in zip(uncompiled, compiled):
             store.put(key, code)
             codes[key] = code
