@@ -45,6 +45,7 @@ class Compiled(NamedTuple):
 _loaded: dict[str, Compiled] = {}
 
 
+@cache
 def parameter_count(source):
     listed = _SIGNATURE.search(source)[1]
     return listed.count(",") + 1 if listed.strip() else 0

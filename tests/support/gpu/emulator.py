@@ -61,6 +61,9 @@ class Memory(NamedTuple):
 
     def write(self, array):
         self.data[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self.count_as_written()
+
+    def count_as_written(self):
         self.history[:] = _HOST
 
     def read(self, dtype=np.uint8):

@@ -1,0 +1,1 @@
+from tests.support.gpu.machine import gpu  # noqa: F401
