@@ -4,6 +4,7 @@ A call takes NumPy arrays and returns one. Each library has one process for each
 all of its shapes and is stopped while another is timed. A time is the median over the rounds of
 each round's median call. ONNX Runtime runs MiniLM as exported and after its own tool for
 transformers (`onnxruntime.fused`), and Tarry is compared with the faster at each shape.
+`tarry` is the model in `tarry.models`, and `tarry.onnx` the exported file that ONNX Runtime runs.
 
 The first and last results are checked against transformers in float32. A library that gets one
 wrong has no time, and the exit status is 1.
@@ -20,7 +21,7 @@ import numpy as np
 
 from benchmarks import assets, report
 from benchmarks.assets import MINILM, RESNET
-from benchmarks.networks import LIBRARIES, ONNX_RUNTIME, OURS, Inputs, Transformers
+from benchmarks.networks import IMPORTED, LIBRARIES, ONNX_RUNTIME, OURS, Inputs, Transformers
 from benchmarks.report import Report, figure, ratio, table
 from benchmarks.workers import Rivals, scratch_folder
 
@@ -117,23 +118,37 @@ def speed_up(measured: Report) -> float | None:
     return min(theirs) / measured[OURS]["median"] if theirs and OURS in measured else None
 
 
+def cost_of_importing(measured: Report) -> float | None:
+    """How many times as long the ONNX file takes as the same model in `tarry.models`."""
+    if OURS in measured and IMPORTED in measured:
+        return measured[IMPORTED]["median"] / measured[OURS]["median"]
+    return None
+
+
 def render(results: Report) -> list[str]:
     names, cases = results["libraries"], results["cases"]
 
     def cells(measured: Report, field: str) -> list[str]:
         return [figure(measured[name][field], 1e3) if name in measured else "-" for name in names]
 
-    warm = [[label, *cells(x, "median"), ratio(speed_up(x))] for label, x in cases.items()]
+    warm = [
+        [label, *cells(x, "median"), ratio(speed_up(x)), ratio(cost_of_importing(x))]
+        for label, x in cases.items()
+    ]
     minilm = [speed_up(cases.get(label, {})) for label, x in CASES.items() if x.model == MINILM]
     if all(minilm):
         mean = ratio(statistics.geometric_mean(minilm))
-        warm.append(["MiniLM, geometric mean", *[""] * len(names), mean])
+        warm.append(["MiniLM, geometric mean", *[""] * len(names), mean, ""])
     first = (
         [label, *cells(x, "first_call"), f"{x[OURS]['error']:.1e}" if OURS in x else "-"]
         for label, x in cases.items()
     )
     return [
-        table("A warm call in float32, ms", ["", *names, "vs ONNX Runtime"], warm),
+        table(
+            "A warm call in float32, ms",
+            ["", *names, "vs ONNX Runtime", f"{IMPORTED} / {OURS}"],
+            warm,
+        ),
         table(
             "The first call at each shape, in this order from empty caches, ms",
             ["", *names, "Tarry's relative error"],

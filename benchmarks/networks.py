@@ -96,6 +96,20 @@ class OnnxRuntimeFused(OnnxRuntime):
         return assets.made(exported.parent.parent, "fused.onnx", _fuse_encoder, exported)
 
 
+class TarryOnnx(Network):
+    """The same file as ONNX Runtime is given."""
+
+    source = staticmethod(OnnxRuntime.source)
+
+    def __init__(self, source: Path) -> None:
+        import tarry.onnx
+
+        self.model = tarry.onnx.load(source)
+
+    def run(self, inputs: Inputs) -> np.ndarray:
+        return next(iter(self.model(inputs).values())).numpy()
+
+
 def _export_classifier(path: Path, folder: Path) -> None:
     import torch
     from transformers import AutoModelForImageClassification
@@ -114,6 +128,6 @@ def _fuse_encoder(path: Path, exported: Path) -> None:
     model.save_model_to_file(str(path))
 
 
-OURS, ORACLE = "tarry", "transformers"
+OURS, IMPORTED, ORACLE = "tarry", "tarry.onnx", "transformers"
 ONNX_RUNTIME = {"onnxruntime": OnnxRuntime, "onnxruntime.fused": OnnxRuntimeFused}
-LIBRARIES = {OURS: Tarry, **ONNX_RUNTIME, ORACLE: Transformers}
+LIBRARIES = {OURS: Tarry, IMPORTED: TarryOnnx, **ONNX_RUNTIME, ORACLE: Transformers}

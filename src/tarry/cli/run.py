@@ -1,13 +1,15 @@
-"""`tarry run`: show a saved executable's signature, or run it on .npy files."""
+"""`tarry run`: show what a saved executable or an ONNX model takes, or run it on .npy files."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import re
 import time
+import zipfile
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,11 +21,16 @@ from tarry.core.sizes import Symbol
 from tarry.frontend.record import describe
 from tarry.transforms.declared import span
 
-SUMMARY = "show a saved executable's signature, or run it on .npy files"
+if TYPE_CHECKING:
+    from tarry.onnx import Model
+
+SUMMARY = "show the signature of a saved executable or an ONNX model, or run it on .npy files"
+
+_NUMBER = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a file from Executable.save")
+    parser.add_argument("file", metavar="FILE", help="a file from Executable.save, or a .onnx file")
     parser.add_argument(
         "inputs",
         metavar="INPUT",
@@ -38,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the results to a .npy, .npz or .safetensors file instead of printing them",
     )
     parser.add_argument("--run", action="store_true", help="run one that takes no arguments")
+    parser.add_argument("--device", help="where to run it, such as cpu or cuda")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -46,28 +54,63 @@ def run(options: argparse.Namespace) -> None:
         raise ty.ArgumentError(f"the output must end in .npy, .npz or .safetensors: {output}")
     if output:
         saving.check_writable(output)
-    executable = ty.Executable.load(options.file)
-    if not (options.inputs or output or options.run):
-        write(_summary(executable))
-        return
-    declared = executable._declaration
-    texts = _assigned(options.inputs, declared.labels)
-    inputs = {
-        label: _integer(texts[label], label) if isinstance(leaf, Symbol) else _array(texts[label])
-        for label, leaf in zip(declared.labels, declared.leaves)
-    }
-    start = time.perf_counter()
-    returned = executable(*tree.unflatten(declared.structure, inputs.values()))
-    seconds = time.perf_counter() - start
-    leaves, structure = tree.flatten(returned)
-    names = [".".join(map(str, ("result", *path))) for path in tree.paths(structure)]
-    results = {name: leaf for name, leaf in zip(names, leaves) if leaf is not None}
-    results |= {f"argument.{label}": inputs[label] for label in executable._written_labels()}
+    only_shows = not (options.inputs or output or options.run)
+    if Path(options.file).suffix.lower() == ".onnx":
+        from tarry import onnx
+
+        model = onnx.load(options.file, options.device)
+        if only_shows:
+            write("".join(f"input {name}: {kind}\n" for name, kind in model.inputs.items()))
+            write("".join(f"output {name}: {kind}\n" for name, kind in model.outputs.items()))
+            return
+        results, seconds = _run_model(model, options)
+    else:
+        executable = ty.Executable.load(options.file, options.device)
+        if only_shows:
+            write(_summary(executable))
+            return
+        results, seconds = _run_executable(executable, options)
     if output:
         _store(output, results)
     else:
         write("".join(map(_shown, results, results.values())))
     note(f"ran in {seconds * 1000:.3g} ms")
+
+
+def _run_executable(
+    executable: ty.Executable, options: argparse.Namespace
+) -> tuple[dict[str, Any], float]:
+    declared = executable._declaration
+    texts = _assigned(options.inputs, declared.labels)
+    inputs = {
+        label: _integer(texts[label], label)
+        if isinstance(leaf, Symbol)
+        else _array(texts[label], options.device)
+        for label, leaf in zip(declared.labels, declared.leaves)
+    }
+    start = time.perf_counter()
+    returned = executable(*tree.unflatten(declared.structure, inputs.values()))
+    seconds = time.perf_counter() - start
+    written = {f"argument.{label}": inputs[label] for label in executable._written_labels()}
+    return _named({"result": returned}) | written, seconds
+
+
+def _run_model(model: Model, options: argparse.Namespace) -> tuple[dict[str, Any], float]:
+    named = {text.partition("=")[0] for text in options.inputs}
+    labels = [*model.inputs, *(name for name in model.defaults if name in named)]
+    inputs = {
+        label: json.loads(text) if _NUMBER.fullmatch(text) else _array(text, options.device)
+        for label, text in _assigned(options.inputs, labels).items()
+    }
+    start = time.perf_counter()
+    returned = model(inputs)
+    return _named(returned), time.perf_counter() - start
+
+
+def _named(returned: dict[str, Any]) -> dict[str, Any]:
+    leaves, structure = tree.flatten(returned)
+    names = [".".join(map(str, path)) for path in tree.paths(structure)]
+    return {name: leaf for name, leaf in zip(names, leaves) if leaf is not None}
 
 
 def _summary(executable: ty.Executable) -> str:
@@ -103,7 +146,7 @@ def _integer(text: str, label: str) -> int:
         raise ty.ArgumentError(f"{label} is an integer, not {text!r}") from None
 
 
-def _array(path: str) -> ty.Tensor:
+def _array(path: str, device: str | None) -> ty.Tensor:
     try:
         # Mapping it checks the length before any memory is spent on what the header claims.
         array = np.lib.format.open_memmap(path, "r")
@@ -111,7 +154,7 @@ def _array(path: str) -> ty.Tensor:
         raise ty.FileError(f"cannot read {path}: {(error.strerror or '').lower()}") from None
     except (EOFError, SyntaxError, TokenError, ValueError) as error:
         raise ty.FileError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    return ty.asarray(np.asarray(array))
+    return ty.asarray(np.asarray(array), device=device)
 
 
 def _plain(value: Any) -> Any:
@@ -140,4 +183,8 @@ def _store(path: Path, results: dict[str, Any]) -> None:
         if suffix == ".npy":
             np.save(file, arrays.popitem()[1], allow_pickle=False)
         else:
-            np.savez(file, **arrays)
+            # `np.savez` would take an output named "file" for an argument of its own.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                        np.save(entry, array, allow_pickle=False)

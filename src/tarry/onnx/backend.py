@@ -40,7 +40,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **_: Any) -> base.Backe
     """Compile a model. The result's `run(inputs)` gives its outputs, by position and by name."""
     if not isinstance(model, onnx.ModelProto):
         raise ty.DTypeError(
-            f"prepare takes a ModelProto, not {type(model).__name__}. Give a file to tarry.onnx.load"
+            f"prepare takes a ModelProto, not {type(model).__name__}: for a file, use load"
         )
     return _Prepared(model_of(model, device.lower()), [each.name for each in model.graph.output])
 

@@ -8,7 +8,7 @@ import stat
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 import tarry as ty
 
@@ -27,7 +27,7 @@ def parse(path: Path) -> onnx.ModelProto:
         if content[: len(_POINTER)] == _POINTER:
             raise ty.FileError(f"{path} is a Git LFS pointer: fetch the model with `git lfs pull`")
         try:
-            model.ParseFromString(content)  # type: ignore[arg-type]
+            model.ParseFromString(content)
         except DecodeError:
             raise ty.FileError(f"{path} is not an ONNX model, or is damaged or cut short") from None
     if not (model.HasField("graph") and model.opset_import):

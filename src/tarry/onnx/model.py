@@ -53,6 +53,12 @@ class Model:
         return {name: described(port) for name, port in self._inputs.free.items()}
 
     @property
+    def defaults(self) -> dict[str, str]:
+        """The inputs that a call may leave out, since the model has a value for each."""
+        ports = self._graph.inputs
+        return {port.name: described(port) for port in ports if port.name not in self._inputs.free}
+
+    @property
     def outputs(self) -> dict[str, str]:
         """The outputs, each with the type that the model declares."""
         return {port.name: described(port) for port in self._graph.outputs}
@@ -114,7 +120,7 @@ class Model:
                 return None
             raise
 
-    def _record(self, given: Mapping[str, Any], **manner: bool) -> Results:
+    def _record(self, given: Mapping[str, Any], **manner: Any) -> Results:
         with ty.options(device=self._device, promotion="standard", default_float=ty.float32):
             inputs = {name: _imported(value) for name, value in given.items()}
             run = Run(self._functions, self._gaps.copy(), **manner)

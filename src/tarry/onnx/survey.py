@@ -96,7 +96,7 @@ def _unknown(node: Node, given: Iterable[str], known: Mapping[str, Any]) -> Iter
 def _against_schema(
     node: Node, attributes: Mapping[str, Any], schema: defs.OpSchema
 ) -> Iterator[str]:
-    declared = schema.attributes if attributes else {}
+    declared: dict[str, Any] = schema.attributes if attributes else {}
     yield from _unknown(node, attributes, declared)
     for name, value in attributes.items():
         if name in declared and not isinstance(value, Reference):

@@ -18,7 +18,7 @@ SMALL = 128
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 _PROTO = onnx.TensorProto
-_DTYPES = {
+_DTYPES: dict[int, ty.DType] = {
     _PROTO.BOOL: ty.bool,
     _PROTO.INT4: ty.int4,
     _PROTO.INT8: ty.int8,
