@@ -60,6 +60,8 @@ class KernelFacts(NamedTuple):
     """Floating-point operations. A function such as `exp` counts as one."""
     code: Hashable = None
     """Equal for kernels that share their machine code, and None for a call of NumPy."""
+    launches: tuple[str, ...] = ()
+    """On a GPU: each grid that it runs on and each library that it calls, in words."""
 
 
 class ProgramFacts(NamedTuple):

@@ -81,6 +81,10 @@ class Buffer:
         np.asarray(copy)[...] = np.asarray(self)
         return copy
 
+    def element(self, shape: tuple[int, ...], dtype: DType, index: tuple[int, ...]) -> Buffer:
+        """A copy of one element."""
+        return Buffer.copy_of(self.array(shape, dtype)[(*index, ...)], dtype)
+
     def surrender(self, error: Exception) -> Buffer:
         """Move the memory to a new buffer. Reading this one raises `error` from now on."""
         # Written out, since a training step does this to every one of its tensors.

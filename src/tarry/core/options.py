@@ -26,6 +26,7 @@ class Options(NamedTuple):
     threads: int = 1
     device: Device = CPU
     capture_source: bool = True
+    tf32: bool = False
 
     def changed(self, changes: Changes) -> Options:
         checked = {name: _checked(name, value) for name, value in changes.items()}
@@ -46,6 +47,7 @@ class Changes(TypedDict, total=False):
     threads: int
     device: Device | str
     capture_source: bool
+    tf32: bool
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -113,6 +115,7 @@ def options(**changes: Unpack[Changes]) -> Iterator[Options]:
     - `threads`: how many threads a kernel may use.
     - `device`: where new tensors are placed.
     - `capture_source`: note the line that makes each tensor, for error messages.
+    - `tf32`: let a GPU round the factors of float32 matrix products to TensorFloat-32.
 
     >>> with ty.options(default_float=ty.float64):
     ...     ty.asarray(0.5).dtype

@@ -28,6 +28,7 @@ from tarry.frontend.storage import refuse_if_differentiated, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build
 from tarry.ir.node import Node
+from tarry.runtime import transfers
 
 Filler = Callable[[Shape, DType], Node]
 
@@ -59,7 +60,8 @@ def asarray(
     elif copy is False:
         made = sharing.shared(obj, dtype, device)
     else:
-        made = record.result(importing.node_of(obj, dtype), arguments.device(device))
+        place = arguments.device(device)
+        made = record.result(transfers.node_for(place, importing.node_of(obj, dtype)), place)
     return naming.named(made, axis_names)
 
 

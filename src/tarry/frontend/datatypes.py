@@ -33,7 +33,7 @@ def copy_of(x: Tensor, dtype: DType, storage_dtype: DType, device: Device) -> Te
     """A copy in the same memory order, seen as one dtype and stored as another."""
     if device is not x.device:
         # What was recorded for one device is computed there.
-        x = shards.on_host(x, reading.settled(x, "move a tensor to another device"))
+        x = shards.moving_to(device, x, reading.settled(x, "move a tensor to another device"))
     order = broadcasting.order_of([x], x.ndim)
     node = broadcasting.stored_in(x, x._shape, order)
     if node.dtype is not storage_dtype:

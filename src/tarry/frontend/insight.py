@@ -15,8 +15,9 @@ def explain(x: Any, stage: str = "kernels") -> str:
     """How a pending tensor, a container of them or a compiled function is computed. Nothing runs.
 
     The stages are "trace" (as recorded), "ir" (simplified), "kernels", "html" (the kernels as a
-    page with a picture), "llvm" and "asm". A notebook shows "kernels" as that picture. With jax
-    there is "stablehlo", and on `xla` also "hlo": what each device runs, collectives included.
+    page with a picture), "llvm" and "asm". A notebook shows "kernels" as that picture. "cuda" is
+    the source for a GPU, and needs none. With jax there is "stablehlo", and on `xla` also "hlo":
+    what each device runs, collectives included.
 
     >>> "exp" in ty.explain(ty.exp(ty.asarray([1.0, 2.0])), "trace")
     True

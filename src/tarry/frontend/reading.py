@@ -16,6 +16,7 @@ from tarry.frontend import record, storage, views
 from tarry.frontend.storage import Storage, resolve, static
 from tarry.frontend.tensor import Tensor
 from tarry.ir.primitives import DATA
+from tarry.runtime.backends import wait_for_gpus
 
 _are_tensors = frozenset({Tensor}).issuperset
 
@@ -174,8 +175,11 @@ def eval_one(x: Tensor) -> None:
 def sync() -> None:
     """Compute all that this thread has pending, and raise any index error that turns up.
 
+    It also waits for each GPU to finish.
+
     >>> x = ty.arange(3) * 2
     >>> ty.sync()
     """
     if storage.active_recording() is None:
         storage.settle_pending()
+        wait_for_gpus()

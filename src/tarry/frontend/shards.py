@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from tarry.core.device import Device
 from tarry.core.device_buffer import DeviceBuffer
 from tarry.core.errors import TraceError
 from tarry.core.mesh import Sharding
@@ -15,6 +16,7 @@ from tarry.frontend.views import Window
 from tarry.ir import placement, primitives
 from tarry.ir.node import Node
 from tarry.ir.tape import successor
+from tarry.runtime import transfers
 from tarry.runtime.backends import xla_backend
 from tarry.runtime.evaluate import graph_lock
 from tarry.runtime.placement import known_sharding
@@ -41,13 +43,17 @@ class Shard(NamedTuple):
     """Where that device comes among those that hold the same part. Just one has 0."""
 
 
-def on_host(x: Tensor, cell: Storage) -> Tensor:
-    """The evaluated `x`, or a tensor like it whose elements are in the host's memory."""
-    buffer = cell.node.payload
-    if not isinstance(buffer, DeviceBuffer) or buffer.error is not None:
+def moving_to(device: Device, x: Tensor, cell: Storage) -> Tensor:
+    """The evaluated `x`, or a tensor like it whose buffer suits another device."""
+    copy = buffer = cell.node.payload
+    if device.kind == "cuda":
+        transfers.require(device)
+        copy = transfers.buffer_for(device, buffer)
+    elif isinstance(buffer, DeviceBuffer) and buffer.error is None:
+        # A copy of its own: a program on the host may yet overwrite the one that the buffer keeps.
+        copy = buffer.download()
+    if copy is buffer:
         return x
-    # A copy of its own: a program on the host may yet overwrite the one that the buffer keeps.
-    copy = buffer.download()
     with graph_lock():
         node = successor(cell.node, copy)
     made = record.tensor_on(Storage(node, cell.dtype, cell.device, cell.recording), x._view)

@@ -419,8 +419,8 @@ def _copy_element(node: Node, index: Shape) -> Buffer:
         buffer = Buffer.allocate(node.dtype.nbytes(1))
         buffer.error = node.payload.error
         return buffer
-    array = node.payload.array(node.shape, node.dtype)
-    return Buffer.copy_of(array[(*index, ...)], node.dtype)
+    element: Buffer = node.payload.element(node.shape, node.dtype, index)
+    return element
 
 
 def _element_source(node: Node) -> tuple[Node, Shape] | None:

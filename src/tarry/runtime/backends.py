@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -25,6 +26,13 @@ def _cpu(device: Device) -> Backend:
     from tarry.runtime.disk_cache import DiskCache, default_folder
 
     return CpuBackend(DiskCache(default_folder()))
+
+
+def _cuda(device: Device) -> Backend:
+    from tarry.backends.cuda.backend import CudaBackend
+    from tarry.runtime.disk_cache import DiskCache, default_folder
+
+    return CudaBackend(device, DiskCache(default_folder()))
 
 
 def _reference(device: Device) -> Backend:
@@ -64,6 +72,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "cpu": Kind(_cpu, ("kernels", "html", "llvm", "asm"), passes=(to_native,)),
+    "cuda": Kind(_cuda, ("kernels", "html", "cuda"), passes=(to_native,)),
     "reference": Kind(_reference, ()),
     "xla": Kind(_xla, ("stablehlo", "hlo")),
 }
@@ -76,6 +85,12 @@ def backend_for(device: Device) -> Backend:
         # Threads that race here all go on with the one that was stored first.
         _made.setdefault(name, KINDS[device.kind].make(device))
     return _made[name]
+
+
+def wait_for_gpus() -> None:
+    """Other back ends have finished when they return."""
+    if devices := sys.modules.get("tarry.backends.cuda.devices"):
+        devices.wait()
 
 
 def xla_backend(device: Device) -> XlaBackend:

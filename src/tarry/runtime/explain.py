@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from tarry.core import options
-from tarry.core.device import XLA, Device
+from tarry.core.device import CUDA, XLA, Device
 from tarry.core.errors import ArgumentError
 from tarry.ir.graph import Graph, in_order
 from tarry.ir.node import Node
@@ -19,6 +19,9 @@ from tarry.runtime.evaluate import graph_lock
 from tarry.runtime.outline import Job, outline
 from tarry.runtime.recording import Plan, Recording
 from tarry.runtime.wording import Wording
+
+# A tensor on any device can show what it would be on these.
+_BORROWED_STAGES = {"stablehlo": XLA, "cuda": CUDA}
 
 
 class Explanation(str):
@@ -63,7 +66,7 @@ def explain_job(job: Job, stage: str) -> Explanation:
 
 def _check_stage(stage: str, device: Device) -> None:
     stages = ("trace", "ir", *KINDS[device.kind].stages)
-    if stage not in (*stages, "stablehlo"):
+    if stage not in (*stages, *_BORROWED_STAGES):
         raise ArgumentError(
             f"there is no stage {stage!r} on the {device.kind} device: "
             f"choose from {', '.join(map(repr, stages))}"
@@ -71,8 +74,8 @@ def _check_stage(stage: str, device: Device) -> None:
 
 
 def _explained(job: Job, stage: str, names: Mapping[int, str]) -> Explanation:
-    if stage == "stablehlo" and job.device.kind != "xla":
-        job = job._replace(device=XLA)
+    if stage not in KINDS[job.device.kind].stages:
+        job = job._replace(device=_BORROWED_STAGES.get(stage, job.device))
     if stage in ("kernels", "html"):
         from tarry.runtime import picture  # Deferred: `import tarry` must be quick.
 

@@ -36,7 +36,9 @@ def index_error(check: Node, index: int, extent: int, source: Source | None) -> 
     return IndexingError(message, source=source)
 
 
-def allocation_error(job: Job, symbols: Mapping[Symbol, int]) -> AllocationError:
+def allocation_error(
+    job: Job, symbols: Mapping[Symbol, int], cause: MemoryError
+) -> AllocationError:
     """Blames the largest value that the program stores."""
 
     def nbytes(node: Node) -> int:
@@ -50,9 +52,10 @@ def allocation_error(job: Job, symbols: Mapping[Symbol, int]) -> AllocationError
     # A back end that names no kernels stores everything.
     largest = max(stored if kernels and stored else job.graph.nodes, key=nbytes)
     shape = tuple(value_of(extent, symbols) for extent in largest.shape)
+    details = f". {cause.message}" if isinstance(cause, TarryError) else ""
     return AllocationError(
         f"there is not enough memory for a {largest.dtype} tensor of shape {shape}, which needs "
-        f"{in_bytes(nbytes(largest))}",
+        f"{in_bytes(nbytes(largest))}{details}",
         origins=[Origin("it", largest.source)] if largest.source else [],
     )
 

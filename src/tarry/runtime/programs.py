@@ -97,8 +97,9 @@ class Prepared:
                 failures.update(self._failed_calls(complaints, recorded))
             else:
                 outputs = self._program.run(inputs, scalars, sizes, timings)
-        except MemoryError:
-            raise allocation_error(self.job.with_sources(_sources(recorded)), sizes) from None
+        except MemoryError as error:
+            job = self.job.with_sources(_sources(recorded))
+            raise allocation_error(job, sizes, error) from None
         counters.programs_run += 1
         if timings:
             profiling.note(self.job, _sources(recorded), sizes, timings)

@@ -84,7 +84,8 @@ class Wording:
         if kernel.strip is not None:
             height, rows = map(number, kernel.strip)
             yield "strips", f"{height} of {rows} rows at a time, by turns with its neighbours"
-        if kernel.code is not None:
+        yield "runs as", "; ".join(kernel.launches)
+        if kernel.code is not None and not kernel.launches:
             yield (
                 "threads",
                 f"{number(kernel.threads)}, for {counted(number(kernel.tasks), 'task')}",

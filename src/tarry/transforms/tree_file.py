@@ -13,6 +13,7 @@ from tarry.frontend.storage import Storage
 from tarry.frontend.tensor import Tensor
 from tarry.ir import build, file_form
 from tarry.ir.node import Node
+from tarry.runtime import transfers
 from tarry.transforms import archive
 from tarry.transforms.archive import Array, PathLike
 
@@ -69,6 +70,8 @@ def load(path: PathLike) -> Any:
     """
     contents, arrays = archive.read(path, "tree")
     device = current().device
+    for name, array in arrays.items():
+        arrays[name] = array._replace(buffer=transfers.buffer_for(device, array.buffer))
     if contents is None:
         return {name: record.result(build.data(*arrays[name]), device) for name in sorted(arrays)}
     tensors: dict[str, Tensor] = {}

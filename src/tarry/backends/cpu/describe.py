@@ -18,14 +18,11 @@ from tarry.backends.facts import (
     Traffic,
 )
 from tarry.core import options, sizes
-from tarry.core.sizes import Shape, Size, Symbol, Variable
-from tarry.ir import primitives
-from tarry.schedule.indexing import variables_of
-from tarry.schedule.kernel import Apply, Argument, Fold, Kernel, Load, Loops, Stage
+from tarry.core.sizes import Shape, Size, Variable
+from tarry.schedule import accounting
+from tarry.schedule.kernel import Loops, Stage
 from tarry.schedule.launch import Array, Launch
 from tarry.schedule.scheduler import Schedule
-
-_NOT_ARITHMETIC = (primitives.CONVERT, primitives.BITCAST, primitives.SELECT)
 
 
 def describe(schedule: Schedule, target: Target) -> ProgramFacts:
@@ -51,12 +48,12 @@ def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
     tasks = sizes.substitute(tasks, {tiling.THREADS: threads})
     facts = KernelFacts(
         launch.nodes,
-        tuple({term.primitive.name: None for term in kernel.find(Apply) if _is_work(term)}),
+        accounting.operations(kernel),
         *_traffic(launch, schedule),
         tasks=tasks,
         threads=sizes.maximum(sizes.minimum(tasks, threads), 1),
         strip=(strip.height, strip.rows) if strip else None,
-        flops=_flops(kernel),
+        flops=accounting.flops(kernel),
         code=sized.plan,
     )
     product = tiling.find_product(kernel, target)
@@ -74,34 +71,18 @@ def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
     def listed(loops: Loops) -> tuple[LoopFacts, ...]:
         return tuple(
             LoopFacts(
-                _extent(loop), _merged(loop, shapes), layouts[loop].lanes, layouts[loop].copies
+                accounting.extent(loop),
+                _merged(loop, shapes),
+                layouts[loop].lanes,
+                layouts[loop].copies,
             )
             for loop in loops
         )
 
     stages = tuple(
-        StageFacts(
-            stage.combiner.name if isinstance(stage, Fold) else type(stage).__name__.lower(),
-            listed(stage.loops),
-        )
-        for stage in kernel.find(Stage)
+        StageFacts(accounting.action(stage), listed(stage.loops)) for stage in kernel.find(Stage)
     )
     return facts._replace(loops=listed(kernel.loops), stages=stages)
-
-
-def _is_work(term: Apply) -> bool:
-    """Whether it is more than the rounding of a scalar argument to its dtype."""
-    return term.primitive is not primitives.CONVERT or not isinstance(term.operands[0], Argument)
-
-
-def _extent(loop: Variable) -> Size:
-    """Its extent. That of the loop within a block is the first block's."""
-    first: dict[Symbol, Size] = dict.fromkeys(variables_of(loop.extent), 0)
-    return sizes.substitute(loop.extent, first)
-
-
-def _points(loops: Iterable[Variable]) -> Size:
-    return sizes.product(map(_extent, loops))
 
 
 def _merged(loop: Variable, shapes: Iterable[Shape]) -> Shape:
@@ -117,12 +98,7 @@ def _merged(loop: Variable, shapes: Iterable[Shape]) -> Shape:
 
 
 def _traffic(launch: Launch, schedule: Schedule) -> tuple[tuple[Traffic, ...], tuple[Traffic, ...]]:
-    kernel, places = launch.kernel, schedule.memory.places
-    # An update depends on its base without reading it.
-    read: dict[Array, Size] = {} if launch.base is None else {launch.base: 0}
-    for load in kernel.find(Load):
-        array = launch.arrays[load.slot]
-        read[array] = read.get(array, 0) + _points(load.variables)
+    (read, written), places = accounting.accesses(launch), schedule.memory.places
     occupied = [places[array] for array in read]
 
     def traffic(array: Array, accesses: Size, is_in_place: bool = False) -> Traffic:
@@ -130,26 +106,7 @@ def _traffic(launch: Launch, schedule: Schedule) -> tuple[tuple[Traffic, ...], t
         is_cached = launch.part is not None and array in launch.part.strip.private
         return Traffic(array, array.dtype, array.count, touched, is_in_place, is_cached)
 
-    written: dict[Array, Size] = {}
-    for store, array in zip(kernel.stores, launch.writes):
-        points = _points(variables_of(store.index) | store.value.variables)
-        written[array] = written.get(array, 0) + points
     writes = tuple(
         traffic(array, points, places[array] in occupied) for array, points in written.items()
     )
     return tuple(itertools.starmap(traffic, read.items())), writes
-
-
-def _flops(kernel: Kernel) -> Size:
-    applied = (
-        _points(term.variables)
-        for term in kernel.find(Apply)
-        if term.operands[-1].dtype.is_float and term.primitive not in _NOT_ARITHMETIC
-    )
-    folded = (
-        _points({*fold.variables, *fold.loops})
-        for fold in kernel.find(Fold)
-        for operand in fold.operands
-        if operand.dtype.is_float
-    )
-    return sizes.total([*applied, *folded])

@@ -1,0 +1,134 @@
+"""One GPU: its context, the stream that all its work goes in, and its memory."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Callable
+
+from tarry.backends.cuda import devices, driver, nvrtc
+from tarry.backends.cuda.driver import Handle
+from tarry.backends.cuda.memory import Block, Pool
+from tarry.core.device import Device, ordinal_of
+from tarry.core.errors import TarryError
+from tarry.core.metrics import counters
+
+
+class GpuMemoryError(TarryError, MemoryError):
+    """A GPU's memory is full."""
+
+
+class Gpu:
+    """Inside `with gpu:` its context is current. The thread gets back the one that it had before.
+
+    All threads share one stream. So memory can be reused as soon as its last use is in that
+    stream, and no finaliser has to call the driver.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.ordinal = device, ordinal_of(device)
+        self.facts = driver.facts_of(self.ordinal)
+        nvrtc.check_architecture(self.facts.architecture, self.facts.name)
+        self.context = driver.primary_context(self.ordinal)
+        self.lock = threading.RLock()
+        """Held while a program goes into the stream, so that all programs can share an arena."""
+        self.parameters = driver.Parameters()
+        """For the holder of the lock."""
+        self.pool = Pool(self.facts.memory)
+        self.has_foreign_work = False
+        """Whether another library's streams may still be using memory that it has given back."""
+        self._retired: list[tuple[Callable[[Handle], None], Handle]] = []
+        with self:
+            # PyTorch works in the legacy stream by default, and so takes turns with this one.
+            self.stream = driver.create_stream(follows_legacy=True)
+            self.capturing_stream = driver.create_stream(follows_legacy=False)
+
+    def __enter__(self) -> None:
+        if devices.is_inherited:
+            raise devices.fork_error()
+        driver.push_context(self.context)
+
+    def __exit__(self, *_: object) -> None:
+        driver.pop_context()
+
+    def wait(self) -> None:
+        with self:
+            driver.wait_for_stream(self.stream)
+
+    def hold_back(self, stream: int) -> None:
+        """Make another library's stream wait for the work that is now in this one."""
+        with self, driver.event(self.stream) as mark:
+            driver.hold_until(driver.stream_at(stream), mark)
+
+    def upload(self, target: int, source: int, nbytes: int) -> None:
+        with self:
+            if nbytes:
+                driver.upload(target, source, nbytes, self.stream)
+
+    def download(self, target: int, source: int, nbytes: int) -> None:
+        with self:
+            if nbytes:
+                driver.download(target, source, nbytes, self.stream)
+                driver.wait_for_stream(self.stream)
+
+    def copy(self, target: int, origin: Gpu, source: int, nbytes: int) -> None:
+        """From the memory of `origin`, which may be this GPU."""
+        if nbytes and origin is self:
+            with self:
+                driver.copy(target, source, nbytes, self.stream)
+        elif nbytes:
+            # Each pool reuses memory in the order of its own stream alone.
+            origin.wait()
+            with self:
+                ends = (target, self.context), (source, origin.context)
+                driver.copy_between(*ends, nbytes, self.stream)
+                driver.wait_for_stream(self.stream)
+
+    def wait_for_foreign_work(self) -> None:
+        """Call it between getting hold of memory and writing to it."""
+        if self.has_foreign_work:
+            self.has_foreign_work = False
+            driver.wait_for_context()
+
+    def allocate(self, nbytes: int, *, is_arena: bool = False) -> Block:
+        take = self.pool.take_arena if is_arena else self.pool.take
+        try:
+            block = take(nbytes)
+        except MemoryError:
+            block = self._allocate_again(take, nbytes)
+        counters.bytes_allocated += nbytes
+        return block
+
+    def _allocate_again(self, take: Callable[[int], Block], nbytes: int) -> Block:
+        self.make_room()
+        try:
+            return take(nbytes)
+        except MemoryError:
+            raise GpuMemoryError(
+                f"{self.device} is out of memory: {_in_mebibytes(nbytes)} are wanted, and "
+                f"{_in_mebibytes(driver.free_memory())} of its {_in_mebibytes(self.facts.memory)} "
+                f"are free. Tarry holds {_in_mebibytes(self.pool.held_bytes)}"
+            ) from None
+
+    def make_room(self) -> None:
+        """Give the driver back all that is not in use."""
+        gc.collect()  # A cycle may be all that holds a tensor.
+        self.destroy_retired()
+        self.pool.free_idle()
+
+    def retire(self, destroy: Callable[[Handle], None], handle: Handle) -> None:
+        """Have a module or a graph destroyed at some later time. It is safe in a finaliser."""
+        self._retired.append((destroy, handle))
+
+    def destroy_retired(self) -> None:
+        with self.lock:
+            due = self._retired[:]
+            if due:
+                del self._retired[: len(due)]
+                driver.wait_for_stream(self.stream)
+            for destroy, handle in due:
+                destroy(handle)
+
+
+def _in_mebibytes(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"
