@@ -48,7 +48,7 @@ WIDE_ROW, FEWEST_WIDE_ROWS = 256, 64
 PRODUCT_DEPTH = 1024
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     partial: Kernel
     final: Kernel
     partials: Size
@@ -61,15 +61,15 @@ def cut_reductions(launch: Launch) -> list[Launch]:
         return [launch._replace(kernel=plan_loops(launch.kernel))]
     launches = []
     kernel, arrays = plan_loops(launch.kernel), launch.arrays
-    while (cut := _cut_one(kernel, len(arrays), len(launch.arrays))) is not None:
-        arrays += tuple(Array(cut.partials, operand.dtype) for operand in cut.fold.operands)
-        launches.append(launch._replace(kernel=cut.partial, arrays=arrays, base=None))
-        kernel = cut.final
+    while (found := _cut_one(kernel, len(arrays), len(launch.arrays))) is not None:
+        arrays += tuple(Array(found.partials, operand.dtype) for operand in found.fold.operands)
+        launches.append(launch._replace(kernel=found.partial, arrays=arrays, base=None))
+        kernel = found.final
     return [*launches, launch._replace(kernel=kernel, arrays=arrays)]
 
 
 @lru_cache(maxsize=1024)
-def _cut_one(kernel: Kernel, free_slot: int, first_partial: int) -> _Cut | None:
+def _cut_one(kernel: Kernel, free_slot: int, first_partial: int) -> Cut | None:
     for fold in kernel.find(Fold):
         if kernel.ordered or not fold.variables <= set(kernel.loops):
             continue
@@ -86,7 +86,7 @@ def _cut_one(kernel: Kernel, free_slot: int, first_partial: int) -> _Cut | None:
             continue
         if _adds_wide_rows(kernel, fold, loads) and (steps := _steps(fold.loops[0].extent, length)):
             return _cut_in_streams(kernel, fold, loads, steps, free_slot)
-        return _cut(kernel, fold, loads, length, free_slot)
+        return cut(kernel, fold, length, free_slot)
     return None
 
 
@@ -148,7 +148,7 @@ def _steps(rows: Size, length: int) -> int | None:
 
 def _cut_in_streams(
     kernel: Kernel, fold: Fold, loads: list[Load], steps: int, free_slot: int
-) -> _Cut:
+) -> Cut:
     """Each step of a block adds a few whole rows, which lie far apart, to the block's sums.
 
     Walking down columns with the sums in registers would make a short stream of every row.
@@ -176,7 +176,9 @@ def _cut_in_streams(
     return _with_rest(partial, kernel, fold, (block,), (*before, block, *after))
 
 
-def _cut(kernel: Kernel, fold: Fold, loads: list[Load], length: int, free_slot: int) -> _Cut:
+def cut(kernel: Kernel, fold: Fold, length: int, free_slot: int) -> Cut:
+    """Cut `fold` into blocks of about `length` points, whose results go in the next free slots."""
+    loads = [term for term in in_order(fold.operands) if isinstance(term, Load)]
     # Cut the outermost loop that a block does not hold whole. Those outside it count blocks too.
     position = len(fold.loops) - 1
     while position > 0 and trips(fold.loops[position:]) < length:
@@ -211,7 +213,7 @@ def _around(kernel: Kernel, fold: Fold, loads: list[Load], loop: Variable) -> tu
     return tuple(before), tuple(each for each in outer if each not in before)
 
 
-def _with_rest(partial: Kernel, kernel: Kernel, fold: Fold, blocks: Loops, loops: Loops) -> _Cut:
+def _with_rest(partial: Kernel, kernel: Kernel, fold: Fold, blocks: Loops, loops: Loops) -> Cut:
     """Have `kernel` fold the results that `partial` leaves at each point of `loops`."""
     partials = tuple(
         Load(store.value.dtype, (), store.index, (), store.slot) for store in partial.stores
@@ -221,4 +223,4 @@ def _with_rest(partial: Kernel, kernel: Kernel, fold: Fold, blocks: Loops, loops
         return Fold(fold.dtype, partials, blocks, fold.combiner) if original is fold else term
 
     count = sizes.product(each.extent for each in loops)
-    return _Cut(partial, kernel.with_terms(refold), count, fold)
+    return Cut(partial, kernel.with_terms(refold), count, fold)

@@ -1,0 +1,74 @@
+"""Kernels whose threads work alone: element-wise code, gathers, windows and short folds."""
+
+from __future__ import annotations
+
+from tarry.backends.cuda.emitter import Emitter, points_of
+from tarry.backends.cuda.strategy import (
+    SMALL,
+    THREADS,
+    Grid,
+    Layout,
+    Strategy,
+    built_in,
+    ceil_divide,
+    extent_of,
+    most_elements,
+    open_copies,
+    unrolled_loops,
+    vectors_along,
+)
+from tarry.schedule.kernel import Fold, Kernel, Loops, Scattered
+
+# For each thread. With 16-byte vectors, full occupancy then keeps enough in flight to fill HBM.
+ELEMENTS = 8
+MOST_LANES = 16
+
+
+class Points(Strategy):
+    """Threads take the points of the parallel loops in memory order, and run the rest serially."""
+
+    def __init__(self, kernel: Kernel, parallel: Loops | None = None) -> None:
+        if parallel is None:
+            parallel = tuple(loop for loop in kernel.loops if loop not in kernel.ordered)
+        self.kernel, self.parallel, self.independent = kernel, parallel, parallel
+        self.unrolled = unrolled_loops(kernel)
+        room = most_elements(kernel, self.unrolled, MOST_LANES)
+        self.lanes, misfit = vectors_along(kernel, [parallel], room)
+        serial = [*kernel.ordered, *(loop for fold in kernel.find(Fold) for loop in fold.loops)]
+        # A thread with a loop to run has loads in flight already.
+        self.elements = min(room, ELEMENTS) if set(serial) <= set(self.unrolled) else 1
+        self.measures = extent_of(parallel), misfit
+
+    def arrange(self, *measures: int) -> tuple[Layout, Grid]:
+        count, misfit = measures
+        if count <= SMALL:
+            layout = Layout()
+        elif misfit or self.lanes == 1:
+            layout = Layout(1, self.elements)
+        else:
+            layout = Layout(self.lanes, max(1, min(self.elements // self.lanes, 2)))
+        return layout, Grid(ceil_divide(count, layout.lanes * layout.copies * THREADS), THREADS)
+
+    def emit(self, emitter: Emitter, layout: Layout) -> None:
+        first = built_in(emitter, f"blockIdx.x * {layout.copies * THREADS} + threadIdx.x")
+        count = emitter.count(self.parallel, layout.lanes)
+        emitter.code.line(f"if ({first.name} >= {count.name}) return;")
+        open_copies(emitter, self.parallel, first, first.like(THREADS), layout)
+        for loop in self.unrolled:
+            emitter.unroll(loop)
+        self.body(emitter)
+
+    def body(self, emitter: Emitter) -> None:
+        store = self.kernel.stores[0]
+        if not isinstance(store.value, Scattered):
+            emitter.store(self.kernel.stores)
+            return
+        scattered = store.value
+        ordered = [loop for loop in self.kernel.loops if loop not in self.parallel]
+        with emitter.serial(ordered, scattered.operands):
+            points = points_of(emitter.axes(self.kernel.loops))
+            values = [emitter.at(scattered.operands[0], point) for point in points]
+            if (combiner := scattered.combiner) is not None:
+                pairs = zip(emitter.load(store.slot, scattered, points), values)
+                values = [emitter.combine(combiner, [old], [new])[0] for old, new in pairs]
+            emitter.write(store.slot, scattered, points, values)
