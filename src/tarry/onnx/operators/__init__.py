@@ -1,3 +1,25 @@
 """The converters. Importing a module enters its operators in the table."""
 
-from tarry.onnx.operators import constants, control, sequences  # noqa: F401
+from tarry.onnx.operators import (  # noqa: F401
+    activations,
+    attention,
+    casts,
+    constants,
+    control,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    losses,
+    movement,
+    normalization,
+    pooling,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    signals,
+)
