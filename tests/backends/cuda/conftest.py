@@ -1,1 +1,1 @@
-from tests.support.gpu.machine import gpu  # noqa: F401
+from tests.support.gpu.machine import as_if_large, gpu, on_gpu  # noqa: F401

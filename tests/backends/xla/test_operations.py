@@ -6,7 +6,6 @@ import pytest
 import tarry as ty
 from tarry.core import dtypes
 from tarry.core.device import XLA
-from tarry.frontend.declaration import REGISTRY
 from tarry.ir import build, primitives
 from tarry.ir.combiners import Combiner
 from tarry.ir.literal import Literal
@@ -15,6 +14,7 @@ from tests import test_declarations as table
 from tests.support import differential
 from tests.support.meshes import GRID, LINE
 from tests.support.nodes import apply, data, interpret, read
+from tests.support.operation_table import check_operations
 from tests.support.random_programs import check, generate
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("on_xla")]
@@ -30,41 +30,12 @@ def test_every_primitive_that_reaches_a_back_end_has_a_rule():
     assert {each.name for each in left - operations.RULES.keys()} == partitioned
 
 
-def recorded(name, parameter, dtype):
-    """As `table.run`, but left pending, so that all the dtypes of an operation compile at once."""
-    operation, operands = REGISTRY[name], []
-    for each, allowed in operation.dtypes.items():
-        fits = each == parameter or operation.promotes or dtype in allowed
-        is_vector = name in table.VECTORS or (name, each) == ("index_add", "indices")
-        values = np.array(table.MATRIX[0] if is_vector else table.MATRIX)
-        values = values[None, None] if name in table.IMAGES else values
-        values = np.sort(values) if name == "searchsorted" else values
-        operands.append(ty.asarray(values.astype((dtype if fits else allowed[-1]).numpy)))
-    further = table.FURTHER.get(name, lambda x: [])(operands[0])
-    results = operation.function(*operands, *further)
-    return results if isinstance(results, tuple) else [results]
-
-
-def check_operation(name, cases):
-    results = [recorded(name, *case) for case in cases]
-    ty.eval(results)
-    for case, tensors in zip(cases, results):
-        for x, wanted in zip(tensors, table.run(name, *case, "reference"), strict=True):
-            found = x.numpy()
-            assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), case
-            if not x.dtype.is_inexact:
-                np.testing.assert_array_equal(found, wanted, err_msg=str(case))
-                continue
-            tolerance = ty.finfo(x.dtype).eps * (1 if x.dtype.is_narrow_float else 8)
-            found, wanted = (each.astype(np.complex128) for each in (found, wanted))
-            np.testing.assert_allclose(found, wanted, tolerance, tolerance, err_msg=str(case))
-
-
 @pytest.mark.parametrize("name", table.DECLARED)
 def test_the_operation_table(name):
     """Each operation takes a third of its dtypes, and its neighbours take the others."""
     cases = list(table.cases(name, allowed=True))
-    check_operation(name, cases[table.DECLARED.index(name) % 3 :: 3] or cases)
+    chosen = cases[table.DECLARED.index(name) % 3 :: 3] or cases
+    check_operations([(name, *case) for case in chosen])
 
 
 @pytest.mark.parametrize("name", [each for each in vars(fault_cases) if each.startswith("case_")])

@@ -22,8 +22,8 @@ _COMMON = "-std=c++17 -shared -fPIC -pipe -ffp-contract=off -fno-exceptions -fcf
 # The optimiser would take longer than the kernels do.
 _FOR_KERNELS = f"""{_COMMON} -O0 -w -nostdlib -nostdinc -fno-rtti -fno-asynchronous-unwind-tables
     -fsigned-char -fno-gnu-unique -fno-threadsafe-statics -fno-stack-protector
-    -fsanitize=thread,signed-integer-overflow,integer-divide-by-zero,bounds -fno-sanitize-recover
-    --param=tsan-instrument-func-entry-exit=0 -ftrivial-auto-var-init=pattern"""
+    -fsanitize=thread,signed-integer-overflow,integer-divide-by-zero,bounds,alignment
+    -fno-sanitize-recover --param=tsan-instrument-func-entry-exit=0 -ftrivial-auto-var-init=pattern"""
 
 _SIGNATURE = re.compile(r"\bkernel\s*\(([^)]*)\)")
 _DYNAMIC_SHARED = re.compile(r"\bextern\s+([^;]*?)__shared__([^;]*);")

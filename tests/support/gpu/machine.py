@@ -8,8 +8,21 @@ from functools import cache
 
 import pytest
 
-from tarry.backends.cuda import cublaslt, nvrtc
+import tarry as ty
+from tarry.backends.cuda import (
+    cublaslt,
+    dividing,
+    generated,
+    memory,
+    nvrtc,
+    points,
+    scans,
+    teams,
+    tiles,
+)
+from tarry.backends.cuda.gpu import Gpu
 from tests.support.gpu import libcuda
+from tests.support.gpu import nvrtc as compiling
 from tests.support.gpu.blas import StandIn
 from tests.support.gpu.driver import Driver, image_of
 
@@ -30,31 +43,9 @@ class RealGpu:
 def emulated_driver():
     """The one of this process: cuda.bindings never looks for a library twice."""
     driver = Driver()
-    driver.blas = _blas_on(driver)
+    driver.blas = StandIn(driver.memory_at, lambda stream, work: driver.enqueue(stream or 0, work))
     libcuda.install(lambda name: hasattr(driver, name), driver.call)
     return driver
-
-
-def _blas_on(driver):
-    named = []
-
-    def enqueue(stream, work):
-        memories = named.copy()
-        named.clear()
-
-        def action():
-            work()
-            # Bytes that it read before anything wrote them are NaNs, and show in its result.
-            for memory in memories:
-                memory.count_as_written()
-
-        driver.enqueue(stream or 0, action)
-
-    def check(address, nbytes):
-        if nbytes:
-            named.append(driver.memory_at(address, nbytes))
-
-    return StandIn(check, enqueue)
 
 
 def plug_in(patch=None):
@@ -81,3 +72,42 @@ def gpu(monkeypatch):
     finally:
         driver.reset()
         driver.device_count = 0
+
+
+@pytest.fixture
+def on_gpu(gpu, monkeypatch):
+    """As `gpu`, with "cuda" as the default device and a pool that hides no fault.
+
+    A block ends where its array does, and counts as unwritten each time that it is reused.
+    """
+    monkeypatch.setattr(memory, "capacity_for", lambda nbytes: max(nbytes, 1))
+    if not IS_REAL:
+        allocate = Gpu.allocate
+
+        def allocate_unwritten(self, *arguments, **settings):
+            block = allocate(self, *arguments, **settings)
+            gpu.enqueue(int(self.stream), gpu.memory_at(*block).forget)
+            return block
+
+        monkeypatch.setattr(Gpu, "allocate", allocate_unwritten)
+    with ty.options(device="cuda"):
+        yield gpu
+    if not IS_REAL:
+        gpu.finish()
+        compiling.check_new_constructs({launch.source for launch in gpu.launches})
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small arrays get the kernels that large ones would: vectors, tiles and blocked reductions."""
+    for module in (points, scans, teams, tiles):
+        monkeypatch.setattr(module, "SMALL", 4)
+    for name in ("ROWS", "COLUMNS", "LINES", "ADJACENT_LINES"):
+        lowered = getattr(dividing, name)._replace(enough_rows=64, longest=24, shortest_block=16)
+        monkeypatch.setattr(dividing, name, lowered)
+    decisions = (dividing._divided, generated._prepared)
+    for each in decisions:
+        each.cache_clear()
+    yield
+    for each in decisions:
+        each.cache_clear()

@@ -1,35 +1,52 @@
-"""Runs the steps that are planned for a graph in the emulator, with no runtime and no driver."""
+"""Runs the steps that are planned for a graph, and compares them with the reference."""
 
 import numpy as np
 
+from tarry.backends.cuda.buffers import copy_to
 from tarry.backends.cuda.planning import plan_program
-from tarry.backends.cuda.steps import WORKSPACE, Target
+from tarry.backends.cuda.program import CudaProgram
+from tarry.backends.cuda.steps import WORKSPACE, Call, Target
 from tarry.backends.reference.backend import ReferenceBackend
 from tarry.core import sizes
 from tarry.core.buffer import Buffer
+from tarry.core.device import Device
+from tarry.core.dtypes import uint8
 from tarry.ir import primitives
 from tarry.ir.verify import verify
-from tests.support.gpu import building, emulator, nvrtc
+from tarry.runtime.backends import backend_for
+from tests.support.gpu import building, emulator, machine, nvrtc
 from tests.support.gpu.emulator import Memory
 
 LARGEST_INPUT = 4
 
-STAND_INS = {}
-"""For each class of step that calls a library: `stand_in(step, sizes, memory_of)`."""
 
-
-def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False, is_aligned=True):
+def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False):
     """The outputs of `planned`, and what its inputs then hold. `arrays` maps positions to inputs.
 
-    Unless `is_aligned`, each input starts one element past an aligned address.
+    A plan that calls a library goes through the runtime, and so needs the fixture `gpu`.
     """
     values = values or {}
+    calls = [step.calls(values) for step in planned.steps]
+    if not machine.IS_REAL and all(isinstance(call, Call) for each in calls for call in each):
+        outputs, after = _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed)
+    else:
+        outputs, after = _on_device(graph, planned, arrays, values, scalars, is_reversed)
+    return (
+        [
+            data.view(node.dtype.numpy).reshape(_shape(node, values))
+            for data, node in zip(outputs, graph.outputs, strict=True)
+        ],
+        {k: data.view(arrays[k].dtype).reshape(arrays[k].shape) for k, data in after.items()},
+    )
+
+
+def _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed):
+    """Each kernel may touch only the arrays that it is given, even within the arena."""
     memory = planned.memory
     homes = {("arena", 0): Memory.allocate(sizes.evaluate(memory.arena, values))}
     for number, nbytes in enumerate(memory.results):
         homes["result", number] = Memory.allocate(sizes.evaluate(nbytes, values))
-    for number, array in arrays.items():
-        homes["input", number] = Memory.holding(array, 0 if is_aligned else array.itemsize)
+    homes |= {("input", number): Memory.holding(array) for number, array in arrays.items()}
     dtypes = {n.payload: n.dtype for n in graph.nodes if n.primitive is primitives.SCALAR}
 
     def memory_of(array, step=None):
@@ -37,19 +54,10 @@ def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False, is_a
         nbytes = step.workspace if array is WORKSPACE else array.nbytes
         return homes[space, number].part(*(sizes.evaluate(x, values) for x in (offset, nbytes)))
 
-    def calls_of(step):
-        if type(step) in STAND_INS:
-            return []
-        places = (memory.places[array] for array in step.launch.arrays if array in memory.places)
-        return step.calls(values, is_aligned or all(each.space != "input" for each in places))
-
-    calls = [calls_of(step) for step in planned.steps]
     sources = {call.plan: call.plan.source() for each in calls for call in each}
     building.load(sources.values())
     for step, each in zip(planned.steps, calls):
         memory_of(WORKSPACE, step).forget()
-        if type(step) in STAND_INS:
-            STAND_INS[type(step)](step, values, lambda array, step=step: memory_of(array, step))
         for call in each:
             memories = [memory_of(address.array, step) for address in call.addresses]
             arguments = [
@@ -60,12 +68,28 @@ def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False, is_a
             shape, words = (call.grid, call.block), emulator.pack(arguments)
             source = sources[call.plan]
             emulator.launch(source, *shape, words, memories, call.shared_bytes, is_reversed)
-    outputs = [
-        memory_of(array).read(node.dtype.numpy).reshape(_shape(node, values))
-        for array, node in zip(planned.outputs, graph.outputs)
-    ]
-    after = {k: homes["input", k].read(x.dtype).reshape(x.shape) for k, x in arrays.items()}
-    return outputs, after
+    outputs = [memory_of(array).read() for array in planned.outputs]
+    return outputs, {k: homes["input", k].read() for k in arrays.keys() - memory.overwritten}
+
+
+def _on_device(graph, planned, arrays, values, scalars, is_reversed):
+    if not machine.IS_REAL:
+        machine.emulated_driver().is_reversed = is_reversed
+    loader = backend_for(Device("cuda"))._loader
+    inputs = [Buffer.allocate(0)] * (max(arrays, default=0) + 1)
+    for k, array in arrays.items():
+        inputs[k] = copy_to(loader.gpu, Buffer.copy_of(_bytes(array), uint8))
+    outputs = CudaProgram(graph, planned, loader).run(inputs, scalars, values)
+
+    def read(buffer):
+        return buffer.download().array((buffer.nbytes,), uint8).copy()
+
+    kept = arrays.keys() - planned.memory.overwritten
+    return list(map(read, outputs)), {k: read(inputs[k]) for k in kept}
+
+
+def _bytes(array):
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def compare(
@@ -77,7 +101,6 @@ def compare(
     *,
     target=Target(),  # noqa: B008
     arrays=None,
-    is_aligned=True,
     rtol=0,
     atol=0,
     with_nvrtc=False,
@@ -99,8 +122,7 @@ def compare(
             )
         expected = _on_reference(graph, parameters, given, scalars, values)
         (found, after), (backwards, _) = (
-            run(graph, planned, given, values, scalars, order, is_aligned)
-            for order in (False, True)
+            run(graph, planned, given, values, scalars, order) for order in (False, True)
         )
         for position, (ours, again, theirs) in enumerate(zip(found, backwards, expected)):
             place = f"output {position} with sizes {values}"
@@ -108,9 +130,9 @@ def compare(
             _assert_close(ours, theirs, rtol, atol, place)
         for position in given.keys() - donated:
             assert after[position].tobytes() == given[position].tobytes(), "an input was changed"
-    if with_nvrtc:
-        plans = (plan for step in planned.steps for plan in getattr(step, "plans", ()))
-        nvrtc.check(plan.source() for plan in plans)
+        if with_nvrtc:
+            calls = (call for step in planned.steps for call in step.calls(values))
+            nvrtc.check(call.plan.source() for call in calls if isinstance(call, Call))
     return planned
 
 

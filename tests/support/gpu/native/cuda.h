@@ -24,13 +24,13 @@ VECTORS(char, signed char) VECTORS(uchar, unsigned char) VECTORS(short, short)
 VECTORS(ushort, unsigned short) VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(float, float)
 VECTORS(longlong, long long) VECTORS(ulonglong, unsigned long long) VECTORS(double, double)
 #undef VECTORS
-#define make_int2(...) ({ int2 made_{__VA_ARGS__}; made_; })
-#define make_int4(...) ({ int4 made_{__VA_ARGS__}; made_; })
-#define make_uint2(...) ({ uint2 made_{__VA_ARGS__}; made_; })
-#define make_uint4(...) ({ uint4 made_{__VA_ARGS__}; made_; })
-#define make_float2(...) ({ float2 made_{__VA_ARGS__}; made_; })
-#define make_float4(...) ({ float4 made_{__VA_ARGS__}; made_; })
-#define make_double2(...) ({ double2 made_{__VA_ARGS__}; made_; })
+#define make_int2(...) (int2{__VA_ARGS__})
+#define make_int4(...) (int4{__VA_ARGS__})
+#define make_uint2(...) (uint2{__VA_ARGS__})
+#define make_uint4(...) (uint4{__VA_ARGS__})
+#define make_float2(...) (float2{__VA_ARGS__})
+#define make_float4(...) (float4{__VA_ARGS__})
+#define make_double2(...) (double2{__VA_ARGS__})
 
 struct uint3 { unsigned x, y, z; };
 #ifndef EMULATOR

@@ -132,5 +132,6 @@ UNDEFINED(sub_overflow, "signed overflow in a subtraction")
 UNDEFINED(mul_overflow, "signed overflow in a multiplication")
 UNDEFINED(negate_overflow, "signed overflow in a negation")
 UNDEFINED(divrem_overflow, "division by zero, or of the least integer by -1")
+UNDEFINED(type_mismatch_v1, "misaligned access")
 UNDEFINED(out_of_bounds, "out of bounds: an index into a local or shared array")
 }
