@@ -205,24 +205,41 @@ from tarry.frontend.sharing import from_dlpack, shares_memory
 from tarry.frontend.sorting import argsort, searchsorted, sort, topk
 from tarry.frontend.summaries import max_with_index, min_with_index, var_mean
 from tarry.frontend.tensor import Tensor
-from tarry.transforms.checkpoints.loading import load_checkpoint
-from tarry.transforms.checkpoints.saving import save_checkpoint
-from tarry.transforms.declared import Dim, InputInfo
-from tarry.transforms.executable import Executable, compile
-from tarry.transforms.gradients.api import grad, value_and_grad, vjp
-from tarry.transforms.gradients.custom import custom_vjp, stop_gradient
-from tarry.transforms.sharding.mapping import all_gather, all_reduce, shard_index, shard_map
-from tarry.transforms.sharding.placing import shard, unshard
-from tarry.transforms.tree_file import load, save
+
+# These load on first use, to keep `import tarry` quick.
+_NAMESPACES = ("fft", "linalg", "random")
+_DEFERRED = {
+    "transforms.checkpoints.loading": ("load_checkpoint",),
+    "transforms.checkpoints.saving": ("save_checkpoint",),
+    "transforms.declared": ("Dim", "InputInfo"),
+    "transforms.executable": ("Executable", "compile"),
+    "transforms.gradients.api": ("grad", "value_and_grad", "vjp"),
+    "transforms.gradients.custom": ("custom_vjp", "stop_gradient"),
+    "transforms.sharding.mapping": ("all_gather", "all_reduce", "shard_index", "shard_map"),
+    "transforms.sharding.placing": ("shard", "unshard"),
+    "transforms.tree_file": ("load", "save"),
+}
 
 if _typing.TYPE_CHECKING:
     from tarry import fft, linalg, random
+    from tarry.transforms.checkpoints.loading import load_checkpoint
+    from tarry.transforms.checkpoints.saving import save_checkpoint
+    from tarry.transforms.declared import Dim, InputInfo
+    from tarry.transforms.executable import Executable, compile
+    from tarry.transforms.gradients.api import grad, value_and_grad, vjp
+    from tarry.transforms.gradients.custom import custom_vjp, stop_gradient
+    from tarry.transforms.sharding.mapping import all_gather, all_reduce, shard_index, shard_map
+    from tarry.transforms.sharding.placing import shard, unshard
+    from tarry.transforms.tree_file import load, save
 else:
     # Hidden from type checkers, which would otherwise accept any misspelt name.
     def __getattr__(name):
-        # These load on first use, to keep `import tarry` quick.
-        if name in ("fft", "linalg", "random"):
+        if name in _NAMESPACES:
             return _importlib.import_module(f"tarry.{name}")
+        for module, names in _DEFERRED.items():
+            if name in names:
+                found = getattr(_importlib.import_module(f"tarry.{module}"), name)
+                return globals().setdefault(name, found)
         raise _suggestions.missing_function(name, __all__)
 
 
