@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tarry.core.device import Device
 from tarry.core.dtypes import DType
-from tarry.core.options import current
-from tarry.core.source import Source, here
-from tarry.frontend import storage, tensor
-from tarry.frontend.storage import Storage, active_recording, changed
+from tarry.core.options import Options, current
+from tarry.core.source import here
+from tarry.frontend import recipes, storage, tensor
+from tarry.frontend.recipes import Recipe
+from tarry.frontend.storage import Storage, active_recording
 from tarry.ir import build
 from tarry.ir.graph import in_order
-from tarry.ir.node import Node, Step, rebuild
 from tarry.ir.primitives import Family
 from tarry.ir.tape import tapes
 
@@ -105,64 +105,9 @@ def _stand_in(value: Any, made: list[Tensor]) -> Any:
     return x
 
 
-class _Recipe:
-    """What a call did: it gave a tensor, which is a view of an operand or has a new storage."""
-
-    __slots__ = ("device", "dtype", "form", "operand", "options", "shape", "steps", "value", "view")
-
-    def __init__(self, operands: Sequence[Tensor], bases: list[Node], outcome: Tensor) -> None:
-        self.options = current()  # Its id is in the key, and must not be reused.
-        cell, cells = outcome._storage, [x._storage for x in operands]
-        self.operand = cells.index(cell) if cell in cells else -1
-        """Whose storage the outcome is in, if anyone's."""
-        made = [node for node in in_order([cell.node]) if node not in bases]
-        places = {node: place for place, node in enumerate(bases + made)}
-        self.steps: list[Step] = [node.as_step(places) for node in made]
-        self.value = places[cell.node]
-        self.dtype, self.device = cell.dtype, cell.device
-        self.view, self.shape, self.form = outcome._view, outcome._shape, form_of(outcome)
-
-    def replay(self, operands: Sequence[Tensor], source: Source | None) -> Any:
-        if self.operand >= 0:
-            cell = operands[self.operand]._storage
-        else:
-            nodes = []
-            for x in operands:
-                nodes.append(x._storage.node)
-            rebuild(self.steps, nodes, source)
-            cell = Storage(nodes[self.value], self.dtype, self.device, None)
-            del nodes  # A flush would count it as their holder.
-            changed(cell, False)
-        x = _new(tensor.Tensor)
-        x._storage = cell
-        x._view = self.view
-        x._shape = self.shape
-        x._form = self.form
-        x._source = source
-        x._names = x.name = None
-        return x
-
-
-class _Write(_Recipe):
-    """What a call did that wrote into an operand."""
-
-    __slots__ = ("returns_target",)
-    returns_target: bool
-
-    def replay(self, operands: Sequence[Tensor], source: Source | None) -> Any:
-        """Gives `NotImplemented` for shared memory, which has to be written where it lies."""
-        target = operands[self.operand]
-        cell = target._storage
-        if type(cell) is not Storage:
-            return NotImplemented
-        cell.node = rebuild(self.steps, [x._storage.node for x in operands], source)[self.value]
-        changed(cell, False)
-        return target if self.returns_target else None
-
-
 def _rehearse(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> _Recipe | None:
+) -> Recipe | None:
     operands: list[Tensor] = []
     args = [_stand_in(each, operands) for each in args]
     kwargs = {name: _stand_in(each, operands) for name, each in kwargs.items()}
@@ -186,18 +131,19 @@ def _rehearse(
     if outcome._names or outcome.name or any(node.primitive.family in _ONE_OFF for node in made):
         return None
     if not written:
-        return _Recipe(operands, bases, outcome)
-    write = _Write(operands, bases, outcome)
-    write.returns_target = returned is not None
-    return write
+        return recipes.of_result(operands, bases, outcome, form_of(outcome))
+    target = [x is outcome for x in operands].index(True)
+    return recipes.of_write(bases, target, outcome._storage.node, returned is not None)
 
 
-_recipes: dict[tuple[Any, ...], _Recipe | None] = {}
+_recipes: dict[tuple[Any, ...], Recipe | None] = {}
 """None for a call that cannot be replayed."""
 _met_once: set[tuple[Any, ...]] = set()
+_keyed_options: dict[int, Options] = {}
+"""Their ids are in the recipes' keys, and must not be reused."""
 
 
-def _learn(key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> _Recipe | None:
+def _learn(key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Recipe | None:
     if key in _recipes or current().eager or storage.is_paused():
         return None
     if key not in _met_once:
@@ -207,7 +153,9 @@ def _learn(key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) ->
         return None
     if len(_recipes) >= MAX_CALLS:
         _recipes.clear()
+        _keyed_options.clear()
     recipe = _recipes[key] = _rehearse(key[0], args, kwargs)
+    _keyed_options[key[1]] = current()
     return recipe
 
 
@@ -223,6 +171,11 @@ def replayed(function: Function) -> Function:
         if tapes or active_recording() is not None:
             return function(*args, **kwargs)
         options = current()
+        if len(args) == 1 and not kwargs and type(x := args[0]) is tensor.Tensor and not x._names:
+            recipe = _recipes.get((function, id(options), x._form))
+            if recipe is not None:
+                made = recipe(here(2) if options.capture_source else None, x)
+                return function(x) if made is NotImplemented else made
         parts: list[Any] = [function, id(options)]
         operands: list[Tensor] = []
         if not _describe(args, parts, operands):
@@ -235,7 +188,7 @@ def replayed(function: Function) -> Function:
         recipe = _recipes.get(key) or _learn(key, args, kwargs)
         if recipe is None:
             return function(*args, **kwargs)
-        made = recipe.replay(operands, here(2) if options.capture_source else None)
+        made = recipe(here(2) if options.capture_source else None, *operands)
         return function(*args, **kwargs) if made is NotImplemented else made
 
     return cast(Function, call)
@@ -248,15 +201,15 @@ def replayed_operator(method: Function) -> Function:
     @functools.wraps(method)
     def call(x: Tensor, other: Any) -> Any:
         options, kind = current(), type(other)
-        operands: tuple[Tensor, ...]
-        if kind is tensor.Tensor and not other._names:
-            recipe, operands = _recipes.get((method, id(options), x._form, other._form)), (x, other)
-        elif kind is float or kind is int:
-            recipe, operands = _recipes.get((method, id(options), x._form, kind, other)), (x,)
-        else:
-            recipe = None
-        if recipe is None or x._names or tapes or active_recording() is not None:
-            return general(x, other)
-        return recipe.replay(operands, here(2) if options.capture_source else None)
+        if not (x._names or tapes) and active_recording() is None:
+            if kind is tensor.Tensor:
+                recipe = _recipes.get((method, id(options), x._form, other._form))
+                if recipe is not None and not other._names:
+                    return recipe(here(2) if options.capture_source else None, x, other)
+            elif kind is float or kind is int:
+                recipe = _recipes.get((method, id(options), x._form, kind, other))
+                if recipe is not None:
+                    return recipe(here(2) if options.capture_source else None, x)
+        return general(x, other)
 
     return cast(Function, call)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
 
 from tarry.core.buffer import Buffer
 from tarry.core.dtypes import DType
@@ -15,13 +15,7 @@ from tarry.ir.primitives import DATA, Primitive
 if TYPE_CHECKING:
     from tarry.core.source import Source
 
-Step: TypeAlias = tuple[
-    Hashable, Primitive, tuple[int, ...], tuple[Any, ...], Shape, DType, Any, bool
-]
-"""How to make a node again. It is a plain tuple because those unpack fastest."""
-
-_serials = itertools.count()
-_new = object.__new__
+serials = itertools.count()
 
 
 @functools.lru_cache(1 << 13)
@@ -35,7 +29,7 @@ class Node:
 
     `attributes` are hashable and are part of a graph's key. `payload` is not: it is the Buffer
     of a `data` node, the number of a `scalar` node, or the position of either among a graph's
-    inputs.
+    inputs. `frontend/recipes.py` fills the slots without `__init__`, and must agree with it.
     """
 
     __slots__ = (
@@ -70,7 +64,7 @@ class Node:
         self.source: Source | None = None
         self.label: Hashable = None
         # Operands are made before their users, so sorting by serial gives the program's order.
-        self.serial = next(_serials)
+        self.serial = next(serials)
         depth = 0
         for operand in operands:
             if operand.depth >= depth:
@@ -92,19 +86,6 @@ class Node:
         )
         return self.label
 
-    def as_step(self, places: Mapping[Node, int]) -> Step:
-        """This node for `rebuild`, given where its operands will be."""
-        return (
-            self.labelled(),
-            self.primitive,
-            tuple([places[operand] for operand in self.operands]),
-            self.attributes,
-            self.shape,
-            self.dtype,
-            self.payload,
-            self.source is not None,
-        )
-
     def with_operands(self, operands: tuple[Node, ...]) -> Node:
         node = Node(self.primitive, operands, self.attributes, self.shape, self.dtype, self.payload)
         node.source = self.source
@@ -112,30 +93,3 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.primitive} {self.dtype}{list(self.shape)}>"
-
-
-def rebuild(steps: Iterable[Step], nodes: list[Node], source: Source | None) -> list[Node]:
-    """`nodes`, extended by one for each step. It does what `Node` does, in half the time."""
-    for label, primitive, places, attributes, shape, dtype, payload, is_located in steps:
-        node = _new(Node)
-        node.label = label
-        node.primitive = primitive
-        node.attributes = attributes
-        node.shape = shape
-        node.dtype = dtype
-        node.payload = payload
-        node.source = source if is_located else None
-        node.serial = next(_serials)
-        if not places:
-            node.operands, node.depth = (), 0
-        elif len(places) == 1:
-            first = nodes[places[0]]
-            node.operands, node.depth = (first,), first.depth + 1
-        elif len(places) == 2:
-            node.operands = first, second = nodes[places[0]], nodes[places[1]]
-            node.depth = (first.depth if first.depth > second.depth else second.depth) + 1
-        else:
-            node.operands = tuple([nodes[place] for place in places])
-            node.depth = max([operand.depth for operand in node.operands]) + 1
-        nodes.append(node)
-    return nodes
