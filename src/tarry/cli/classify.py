@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tarry as ty
-from tarry.cli.pretrained import wrong_kind
+from tarry.cli.pretrained import add_device, on_device, wrong_kind
 from tarry.cli.terminal import count, note, progress, write
 from tarry.models.checkpoint import weight_files
 from tarry.models.files import locate
@@ -34,8 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help='print a JSON list of {"image", "labels"} objects'
     )
+    add_device(parser)
 
 
+@on_device
 def run(options: argparse.Namespace) -> None:
     if options.top < 1:
         raise ty.ArgumentError(f"--top must be at least 1, not {options.top}")

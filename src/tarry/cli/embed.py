@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import tarry as ty
 from tarry.cli import saving
-from tarry.cli.pretrained import add_quantize, read_weights, wrong_kind
+from tarry.cli.pretrained import add_device, add_quantize, on_device, read_weights, wrong_kind
 from tarry.cli.terminal import note, progress, write
 from tarry.models import sentences
 from tarry.models.bert import Bert
@@ -58,8 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write a .npy file with one row for each text, instead of printing",
     )
     add_quantize(parser)
+    add_device(parser)
 
 
+@on_device
 def run(options: argparse.Namespace) -> None:
     output: Path | None = options.output
     if output:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 import tarry as ty
-from tarry.cli.pretrained import add_quantize, read_weights, wrong_kind
+from tarry.cli.pretrained import add_device, add_quantize, on_device, read_weights, wrong_kind
 from tarry.cli.terminal import count, note, progress, write
 from tarry.models.chat import ChatTemplate
 from tarry.models.decoder import Decoder
@@ -50,8 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--raw", action="store_true", help="continue the prompt as it is, without a chat template"
     )
     add_quantize(parser)
+    add_device(parser)
 
 
+@on_device
 def run(options: argparse.Namespace) -> None:
     if not options.prompt:
         raise ty.ArgumentError("the prompt is empty")

@@ -7,7 +7,7 @@ import argparse
 from tarry.cli.terminal import write
 from tarry.runtime.info import describe
 
-SUMMARY = "show the target, threads, back ends and cache"
+SUMMARY = "show the target, threads, back ends, GPUs and cache"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

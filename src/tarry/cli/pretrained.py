@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import functools
+from collections.abc import Callable
 
 import tarry as ty
 from tarry.cli.terminal import progress
@@ -15,11 +17,30 @@ from tarry.models.parts import Pretrained
 from tarry.models.resnet import ResNet
 from tarry.nn.quantized import FORMATS
 
+Command = Callable[[argparse.Namespace], None]
+
 _KINDS = {
     Decoder: ("a decoder", "generate"),
     Bert: ("an encoder", "embed"),
     ResNet: ("an image classifier", "classify"),
 }
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="where to run the model, such as cpu, cuda or cuda:1")
+
+
+def on_device(run: Command) -> Command:
+    """The command, with the device that the flag of `add_device` names as the default."""
+
+    @functools.wraps(run)
+    def placed(options: argparse.Namespace) -> None:
+        with ty.options(**({} if options.device is None else {"device": options.device})) as chosen:
+            # So that a GPU that cannot be used costs no download.
+            ty.asarray(0, device="cpu").to_device(chosen.device)
+            run(options)
+
+    return placed
 
 
 def add_quantize(parser: argparse.ArgumentParser) -> None:

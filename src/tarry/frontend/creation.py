@@ -59,8 +59,10 @@ def asarray(
             raise ArgumentError("copy=False, but a change of dtype or device needs a copy")
     elif copy is False:
         made = sharing.shared(obj, dtype, device)
+    elif (place := arguments.device(device)).kind == "cuda" and sharing.gpu_holding(obj):
+        made = sharing.from_dlpack(obj, device=place, copy=True)
+        made = datatypes.astype(made, dtype or made.dtype, copy=False)
     else:
-        place = arguments.device(device)
         made = record.result(transfers.node_for(place, importing.node_of(obj, dtype)), place)
     return naming.named(made, axis_names)
 

@@ -231,7 +231,7 @@ class _Lookup:
     def __init__(
         self, x: Tensor, view: Tensor, entries: Sequence[Any], indices: Sequence[_Index]
     ) -> None:
-        record.device_of([x, *(each.tensor for each in indices)])
+        record.require_device_of(x, *(each.tensor for each in indices))
         firsts = {each.axes[0]: each.axes for each in indices}
         covered = {axis for each in indices for axis in each.axes}
         others = [axis for axis in range(view.ndim) if axis not in covered]
@@ -303,7 +303,7 @@ def _spread(value: Any, shape: Shape, order: tuple[int, ...] | None, target: Ten
     """A number or a tensor in the target's dtype, broadcast to `shape`, and then put in `order`."""
     if not isinstance(value, Tensor):
         return record.number(value, broadcasting.reordered(shape, order), target.dtype)
-    record.device_of([target, value])
+    record.require_device_of(target, value)
     value = _without_leading_units(value, len(shape))
     if not broadcasting.stretching(value._shape, shape):
         raise ShapeError(
@@ -316,7 +316,7 @@ def _spread(value: Any, shape: Shape, order: tuple[int, ...] | None, target: Ten
 def _select(target: Tensor, index: _Index, value: Any) -> None:
     """Write one value wherever a mask is true. Nothing needs to know how many places that is."""
     mask, shape = index.tensor, target._shape
-    record.device_of([target, mask])
+    record.require_device_of(target, mask)
 
     def selected() -> Node:
         covered = shape[index.axes[0] : index.axes[-1] + 1]
@@ -402,7 +402,7 @@ def take_along_axis(x: Tensor, indices: Tensor, /, axis: int | str = -1) -> Tens
     [[2], [3]]
     """
     along = arguments.axis(axis, x)
-    record.device_of([x, indices])
+    record.require_device_of(x, indices)
     if indices.ndim != x.ndim:
         raise ShapeError(
             f"the indices need as many axes as shape {static(x._shape)}, "

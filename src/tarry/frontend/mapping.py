@@ -146,7 +146,7 @@ def resize(out: Tensor, value: Tensor) -> None:
             "a compiled function cannot resize a tensor from outside it: make out with shape "
             f"{static(value._shape)}, or return the result"
         )
-    record.device_of([out, value])
+    record.require_device_of(out, value)
     order = broadcasting.order_of([value], value.ndim)
     blank = build.constant(0, broadcasting.reordered(value._shape, order), cell.node.dtype)
     made = broadcasting.restored(record.result(blank, out.device, out.dtype), order)
@@ -177,7 +177,7 @@ def deliver(value: Tensor, out: Tensor | None, *, resizes: bool = True) -> Tenso
 
 def assign(target: Tensor, value: Tensor) -> None:
     """Write `value`, broadcast and cast, into `target`."""
-    record.device_of([target, value])
+    record.require_device_of(target, value)
     if value._shape != target._shape and not broadcasting.stretching(value._shape, target._shape):
         raise ShapeError(
             f"cannot write shape {static(value._shape)} into shape {static(target._shape)}",

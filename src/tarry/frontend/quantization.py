@@ -94,7 +94,7 @@ def _operands(x: Tensor, scale: Any, floats: DType, axis: Any, block: Any) -> tu
         wide = float64 if floats is float64 else float32
         return Term(record.read(x, wide)), Term(record.number(scale, x._shape, wide))
     scale = importing.as_tensor_among(scale, [x, scale], x.device)
-    record.device_of([x, scale])
+    record.require_device_of(x, scale)
     if not scale.dtype.is_float:
         raise DTypeError(
             f"a scale is a float, not {scale.dtype}: convert with astype",

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarry.core import guards, sizes
-from tarry.core.device import Device
+from tarry.core.device import CPU, Device
 from tarry.core.dtypes import DType, bool_, float32, float64
 from tarry.core.errors import ArgumentError, DeviceError, DTypeError, Origin, RangeError
 from tarry.core.options import current
@@ -27,8 +27,10 @@ from tarry.frontend.storage import (
     active_recording,
     changed,
     improvise,
+    is_paused,
     overwrite,
     resolve,
+    settle,
     static,
 )
 from tarry.frontend.tensor import Tensor
@@ -206,7 +208,10 @@ def write(x: Tensor, value: Callable[[], Node]) -> None:
     """
     storage = writable(x)
     if (memory := storage.memory) is not None:
-        overwrite(array_on(memory, x), value(), storage.device)
+        if storage.device.kind == "cuda":
+            overwrite(memory, value(), storage.device, x._view)
+        else:
+            overwrite(array_on(memory, x), value(), storage.device)
         return
     narrowed = convert(value(), storage.node.dtype)
     _replace(storage, views.write(base_of(x), x._view, narrowed))
@@ -279,15 +284,37 @@ def operand_origins(operands: Sequence[Any]) -> list[Origin]:
 
 
 def device_of(operands: Sequence[Any]) -> Device:
-    """The device that all the tensors among `operands` are on."""
+    """The device that all the tensors among `operands` are on. A GPU takes in 0-d CPU tensors."""
     device = None
     for x in operands:
         if isinstance(x, Tensor):
             if device is not None and x._storage.device is not device:
-                raise DeviceError(
-                    f"the operands are on different devices, {device} and {x._storage.device}: "
-                    "move one with .to_device()",
-                    origins=operand_origins(operands),
-                )
+                return _joined_device(operands)
             device = x._storage.device
     return device or current().device
+
+
+def require_device_of(x: Tensor, *others: Any) -> None:
+    """For an operation whose result is on x's device, wherever its other operands are."""
+    if (device := device_of([x, *others])) is not x._storage.device:
+        raise _mixed_devices(x._storage.device, device, [x, *others])
+
+
+def _joined_device(operands: Sequence[Any]) -> Device:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    has_gpu = any(x._storage.device.kind == "cuda" for x in tensors)
+    guests = [x._storage for x in tensors if has_gpu and x._storage.device is CPU and not x._shape]
+    first, *others = {x.device: None for x in tensors if x._shape or x._storage not in guests}
+    if others:
+        raise _mixed_devices(first, others[0], operands)
+    improvise()
+    if active_recording() is None and not is_paused():
+        settle(map(resolve, guests))  # What was recorded for one device is computed there.
+    return first
+
+
+def _mixed_devices(first: Device, second: Device, operands: Sequence[Any]) -> DeviceError:
+    return DeviceError(
+        f"the operands are on different devices, {first} and {second}: move one with .to_device()",
+        origins=operand_origins(operands),
+    )

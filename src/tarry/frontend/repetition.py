@@ -84,7 +84,7 @@ def repeat(x: Tensor, /, repeats: int | Tensor, axis: int | None = None) -> Tens
         times = _count(repeats, "a number of repeats")
         return record.result(copied(values, along, times, each_element=True), x.device)
     counts, extent = importing.as_tensor(repeats, x.device), values.shape[along]
-    record.device_of([x, counts])
+    record.require_device_of(x, counts)
     if not counts.dtype.is_integer and counts._shape != (0,):
         raise DTypeError(f"the numbers of repeats must be integers, not {counts.dtype}")
     node = record.read(counts)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tarry.core import dtypes, guards
 from tarry.core.buffer import Buffer
+from tarry.core.device import CPU, Device, ordinal_of
 from tarry.core.device_buffer import DeviceBuffer
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, DTypeError, ExchangeError, TraceError
@@ -22,11 +23,13 @@ from tarry.frontend.storage import Loan, Storage
 from tarry.frontend.tensor import Tensor
 from tarry.frontend.views import Strided, View, Window
 from tarry.ir import build
+from tarry.runtime import transfers
 from tarry.runtime.evaluate import graph_lock
 from tarry.runtime.holders import is_sole_holder
 
 HOST = (1, 0)
 """DLPack's name for the CPU's memory."""
+_CUDA = 2
 _VERSION = (1, 0)
 
 # NumPy makes and takes the capsules. These dtypes, which it lacks, pass through it as unsigned
@@ -86,16 +89,50 @@ class _Producer:
         return self._capsule
 
 
+def dlpack_device(device: Device) -> tuple[int, int]:
+    return (_CUDA, ordinal_of(device)) if device.kind == "cuda" else HOST
+
+
+def gpu_holding(producer: Any) -> Device | None:
+    """The NVIDIA GPU that another library's array is on, if it is on one."""
+    kind, number = producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else HOST
+    return Device.of(f"cuda:{number}") if kind == _CUDA else None
+
+
 def _array_from(producer: Any, **request: Any) -> NDArray[Any]:
     try:
         capsule = producer.__dlpack__(max_version=_VERSION, **request)
     except TypeError:  # It predates those keywords.
         capsule = producer.__dlpack__()
-    header = _header(capsule)
-    if header.device[0] != HOST[0]:
+    if _header(capsule).device[0] != HOST[0]:
         raise ExchangeError(
             'the array is not in the CPU\'s memory: pass device="cpu" to have it copied there'
         )
+    return _array_in(capsule)
+
+
+def _from_gpu(producer: Any, gpu: Device, copy: bool | None) -> Tensor:
+    from tarry.frontend import gpu_memory  # Deferred: `import tarry` must be quick.
+
+    request = {"copy": False} if copy is False else {}
+    capsule = gpu_memory.capsule_from(producer, gpu, max_version=_VERSION, **request)
+    header = _header(capsule)
+    if tuple(header.device) != dlpack_device(gpu):
+        raise ExchangeError(f"the array says that it is on {gpu}, and its capsule that it is not")
+    header.device[:] = HOST  # NumPy takes no other.
+    array = _array_in(capsule).view(gpu_memory.GpuArray)
+    dtype = arguments.dtype(array.dtype)
+    if not array.size:
+        return record.result(importing.from_array(np.empty(array.shape, array.dtype), None), gpu)
+    if obstacle := _obstacle(array, dtype):
+        raise ExchangeError(f"cannot take this array from a GPU: {obstacle}")
+    memory, view = _taken_apart(array)
+    x = _shared_tensor(memory.view(gpu_memory.GpuArray), view, dtype, gpu)
+    return x.copy() if copy else x
+
+
+def _array_in(capsule: Any) -> NDArray[Any]:
+    header = _header(capsule)
     dtype = next((each for each, code in _CODES.items() if code == header.code), None)
     if dtype is not None:
         header.code = _UNSIGNED_CODE
@@ -151,13 +188,20 @@ def _obstacle(array: NDArray[Any], dtype: DType) -> str | None:
 def _on(array: NDArray[Any], device: DeviceLike, copy: bool | None) -> Tensor:
     dtype, place = arguments.dtype(array.dtype), arguments.device(device)
     obstacle = _obstacle(array, dtype)
+    if place.kind == "cuda" and device is None:
+        place = CPU
+    elif place.kind == "cuda":
+        obstacle = f"it is in the CPU's memory, and not on {place}"
     if obstacle and copy is False:
         raise ExchangeError(f"copy=False, but this array needs a copy: {obstacle}")
     if obstacle or copy or not array.size:
-        return record.result(importing.from_array(array, None), place)
+        return record.result(transfers.node_for(place, importing.from_array(array, None)), place)
     # A view of our own, since whoever holds the array can set its shape.
-    memory, view = _taken_apart(array.view())
-    cell = Storage(build.data(Buffer.borrow(memory), memory.shape, dtype), dtype, place, None)
+    return _shared_tensor(*_taken_apart(array.view()), dtype, place)
+
+
+def _shared_tensor(memory: NDArray[Any], view: View, dtype: DType, device: Device) -> Tensor:
+    cell = Storage(build.data(Buffer.borrow(memory), memory.shape, dtype), dtype, device, None)
     storage.share(cell, memory, None)
     return record.tensor_on(cell, view)
 
@@ -166,6 +210,11 @@ def shared(data: Any, dtype: DType | None, device: DeviceLike) -> Tensor:
     """`asarray(data, copy=False)`, for anything but a tensor."""
     if isinstance(data, np.ndarray) and hasattr(data, "mask"):
         raise ArgumentError("a tensor has no mask: pass the masked array's .filled(value)")
+    if gpu := gpu_holding(data):
+        x = from_dlpack(data, device=device or gpu, copy=False)
+        if dtype not in (None, x.dtype):
+            raise ArgumentError(f"copy=False, but a change from {x.dtype} to {dtype} needs a copy")
+        return x
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
         array = _array_from(data, copy=False)
     else:
@@ -185,7 +234,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     """A tensor on the memory of another library's array, so that each sees the other's writes.
 
     An operation that reads or writes shared memory runs at its line. With `copy=True` nothing is
-    shared, and operations are lazy as usual.
+    shared, and operations are lazy as usual. An array on an NVIDIA GPU gives a tensor on that GPU.
 
     >>> array = np.zeros(2)
     >>> x = ty.from_dlpack(array)
@@ -206,6 +255,11 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
             f"from_dlpack takes a plain array with __dlpack__, not {type(x).__name__}: "
             "use ty.asarray"
         )
+    gpu = gpu_holding(x)
+    if gpu is not None and (place := Device.of(device or gpu)).kind == "cuda":
+        if place is not gpu and copy is False:
+            raise ExchangeError("copy=False, but a change of device needs a copy")
+        return _from_gpu(x, gpu, copy).to_device(place)
     request: dict[str, Any] = {"copy": False} if copy is False else {}
     if device is not None and x.__dlpack_device__()[0] != HOST[0]:
         request["dl_device"] = HOST
@@ -219,7 +273,9 @@ def _exported(cell: Storage) -> NDArray[Any]:
             if cell.sharing.export is None:
                 return memory
             loan = cell.sharing.export()
-        if memory is None or loan is None:
+        if (memory is None or loan is None) and cell.device.kind == "cuda":
+            memory, loan = _lent_on_gpu(cell)
+        elif memory is None or loan is None:
             # Pending readers, copies and snapshots keep the old memory.
             is_remote = cell.memory is None and isinstance(cell.node.payload, DeviceBuffer)
             if is_remote or (cell.memory is None and not is_sole_holder(cell.node)):
@@ -232,10 +288,30 @@ def _exported(cell: Storage) -> NDArray[Any]:
         return loan.array(memory.shape, cell.dtype)
 
 
-def _reason_to_copy(x: Tensor) -> str | None:
+def _lent_on_gpu(cell: Storage) -> tuple[NDArray[Any], Buffer]:
+    from tarry.frontend import gpu_memory  # Deferred: `import tarry` must be quick.
+
+    if (memory := cell.memory) is None:
+        if not (gpu_memory.holds(cell.node, cell.device) and is_sole_holder(cell.node)):
+            storage.detach(cell)
+        memory = gpu_memory.opened(cell.node)
+    loan = gpu_memory.Export(memory, cell.device)
+    storage.share(cell, memory, loan)
+    return memory, loan
+
+
+def _copy_to_export(x: Tensor, is_on_gpu: bool) -> NDArray[Any]:
+    if not is_on_gpu:
+        return np.array(x.numpy(), order="C")
+    copy = record.result(record.read(x), x.device)
+    return _exported(reading.settled(copy, "export a tensor"))
+
+
+def _reason_to_copy(x: Tensor, is_on_gpu: bool) -> str | None:
     if x.storage_dtype is not x.dtype:
         return f"it is stored as {x.storage_dtype}"
-    if x.device.kind == "xla" and x._storage.memory is None:
+    is_remote = x.device.kind == "xla" and x._storage.memory is None
+    if is_remote or (x.device.kind == "cuda" and not is_on_gpu):
         return f"it is on {x.device}"
     # DLPack gives a consumer no way to say which strides it takes, so these two are known by their
     # files. JAX refuses gaps, and a negative stride makes PyTorch abort the process.
@@ -261,21 +337,28 @@ def to_capsule(
         raise TraceError(
             "cannot share a tensor's memory inside a compiled function: return it, and share that"
         )
-    if stream not in (None, -1):
+    own = dlpack_device(x.device)
+    wanted = own if device is None else tuple(device)
+    if wanted not in (own, HOST):
+        choices = f"the CPU, {HOST}" + f", or its own GPU, {own}" * (own != HOST)
+        raise ExchangeError(f"cannot export to DLPack device {device}: only to {choices}")
+    if is_on_gpu := wanted != HOST:
+        from tarry.frontend import gpu_memory  # Deferred: `import tarry` must be quick.
+
+        gpu_memory.check_stream(stream)
+    elif stream not in (None, -1):
         raise ExchangeError("the CPU's memory has no streams: leave stream as None")
-    if device is not None and tuple(device) != HOST:
-        raise ExchangeError(f"cannot export to DLPack device {device}: only to the CPU, {HOST}")
     if x.dtype.is_packed:
         raise ExchangeError(f"cannot export {x.dtype}, which is packed: convert it to int8")
     storage.refuse_if_differentiated(x._storage.node, "export a tensor")
     cell = reading.settled(x, "export a tensor")
     storage.raise_error_of(cell)
-    reason = _reason_to_copy(x)
+    reason = _reason_to_copy(x, is_on_gpu)
     if reason and copy is False:
         raise ExchangeError(f"copy=False, but this tensor needs a copy: {reason}")
     is_versioned = max_version is not None and max_version[0] >= _VERSION[0]
     if copy or reason:
-        array = np.array(x.numpy(), order="C")
+        array = _copy_to_export(x, is_on_gpu)
         # Whoever did not ask for a copy would expect a write to reach the tensor.
         array.flags.writeable = bool(copy) or not is_versioned
     else:
@@ -285,12 +368,15 @@ def to_capsule(
     if not (array.flags.writeable or is_versioned):
         if copy is False:
             raise ExchangeError("copy=False, but only DLPack 1.0 can share read-only memory")
-        array = array.copy()
+        array = _copy_to_export(x, is_on_gpu)
     if x.dtype in _CODES:
         array = array.view(f"u{array.itemsize}")
     capsule = array.__dlpack__(max_version=max_version)
     if x.dtype in _CODES:
         _header(capsule).code = _CODES[x.dtype]
+    if is_on_gpu:
+        _header(capsule).device[:] = own
+        gpu_memory.hand_over(x.device, stream)
     return capsule
 
 

@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 from tarry.core import guards, sizes
 from tarry.core.buffer import Buffer
 from tarry.core.device import Device
+from tarry.core.device_buffer import DeviceBuffer
 from tarry.core.dtypes import DType
 from tarry.core.errors import ArgumentError, Origin, TraceError
 from tarry.core.guards import Guards
 from tarry.core.options import current
 from tarry.core.sizes import Expression, Shape
 from tarry.core.source import Source
+from tarry.frontend.views import View
 from tarry.frontend.views import fit as fit
 from tarry.ir import build
 from tarry.ir.graph import in_order
@@ -28,6 +30,7 @@ from tarry.ir.node import Node
 from tarry.ir.primitives import DATA, PARAMETER, RESHAPE, SLICE
 from tarry.ir.tape import is_differentiated, successor, tapes
 from tarry.runtime.evaluate import evaluate, graph_lock
+from tarry.runtime.transfers import buffer_for
 
 # A chain this long is evaluated unasked, so that a loop that never reads stays bounded.
 MAX_DEPTH = 2000
@@ -73,11 +76,16 @@ class Loan(Buffer):
 
     __slots__ = ("__weakref__",)
 
+    def stop_sharing(self) -> None:
+        """Keep the present contents in memory of its own."""
+        copy = self.copy()
+        self.address, self._owner = copy.address, np.asarray(copy)
+
 
 class Sharing(NamedTuple):
     memory: NDArray[Any]
-    """C-contiguous, in the storage's shape."""
-    export: weakref.ref[Loan] | None
+    """C-contiguous, in the storage's shape. On a GPU it is a `gpu_memory.GpuArray`."""
+    export: weakref.ref[Buffer] | None
     """What the consumers of our own memory hold. Foreign memory is shared for good."""
 
 
@@ -110,7 +118,14 @@ class SharedStorage(Storage):
         memory = self.memory
         if memory is None:
             return cast(Node, _own_node.__get__(self))
-        loan, loans = Loan(memory.ctypes.data, memory.nbytes, memory), _thread.pending.loans
+        loan: Any
+        if self.device.kind == "cuda":
+            from tarry.frontend import gpu_memory  # Deferred: `import tarry` must be quick.
+
+            loan = gpu_memory.loan(memory, self.device)
+        else:
+            loan = Loan(memory.ctypes.data, memory.nbytes, memory)
+        loans = _thread.pending.loans
         loans[weakref.ref(loan, loans.pop)] = 0
         return build.data(loan, memory.shape, self.dtype)
 
@@ -123,21 +138,26 @@ class SharedStorage(Storage):
             overwrite(memory, node, self.device)
 
 
-def share(storage: Storage, memory: NDArray[Any], export: Loan | None) -> None:
+def share(storage: Storage, memory: NDArray[Any], export: Buffer | None) -> None:
     """From now on, read and write `storage` in `memory`."""
     storage.sharing = Sharing(memory, None if export is None else weakref.ref(export))
     storage.__class__ = SharedStorage
 
 
-def overwrite(memory: NDArray[Any], value: Node, device: Device) -> None:
-    """Compute `value` in full, and then copy it into shared memory."""
+def overwrite(memory: NDArray[Any], value: Node, device: Device, view: View = ()) -> None:
+    """Compute `value` in full, and then copy it into shared memory, or on a GPU a view of that."""
     if not memory.flags.writeable:
         raise ArgumentError("cannot write into memory that is shared read-only: write to a .copy()")
     refuse_if_differentiated(value, "write a value into shared memory")
     evaluate([value], device)
     if value.payload.error is not None:
         raise value.payload.error.with_traceback(None)
-    memory[...] = value.payload.array(memory.shape, value.dtype)
+    if device.kind == "cuda":
+        from tarry.frontend import gpu_memory  # Deferred: `import tarry` must be quick.
+
+        gpu_memory.overwrite(memory, view, value, device)
+    else:
+        memory[...] = value.payload.array(memory.shape, value.dtype)
 
 
 def refuse_if_differentiated(value: Node, action: str) -> None:
@@ -375,17 +395,14 @@ def _is_due(storage: Storage) -> bool:
     )
 
 
-def _copied(buffer: Buffer) -> Buffer:
-    copy = Buffer.allocate(buffer.nbytes)
-    np.asarray(copy)[...] = np.asarray(buffer)
-    return copy
-
-
 def detach(storage: Storage) -> None:
-    """Move an evaluated storage to memory that nothing else holds."""
+    """Move an evaluated storage to memory that nothing else holds, and that can be shared."""
     node = storage.node
+    buffer = node.payload
     with graph_lock():
-        storage.node = successor(node, _copied(node.payload))
+        is_copied = storage.device.kind == "cuda" or not isinstance(buffer, DeviceBuffer)
+        copy = buffer.copy() if is_copied else buffer.download()
+        storage.node = successor(node, buffer_for(storage.device, copy))
 
 
 def _end_dependence(storage: Storage) -> None:
@@ -400,8 +417,7 @@ def _end_dependence(storage: Storage) -> None:
             continue
         loans[reference] = results + 1
         if results >= MAX_RESULTS_ON_LOAN or tapes:  # A tape reads its operands again later.
-            copy = _copied(loan)
-            loan.address, loan._owner = copy.address, np.asarray(copy)
+            loan.stop_sharing()
             del loans[reference]
 
 

@@ -393,7 +393,7 @@ class Tensor:
         return sharing.to_capsule(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return sharing.HOST
+        return sharing.dlpack_device(self.device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False and (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tarry.core import options
+from tarry.core.errors import TarryError
 from tarry.runtime.backends import KINDS
 
 
@@ -19,6 +20,16 @@ def describe() -> dict[str, str]:
         "vector width": f"{target.vector_bits} bits",
         "threads": str(options.current().threads),
         "back ends": ", ".join(KINDS),
+        **_gpus(),
         "cache folder": str(cache.folder),
         "cache size": f"{size / 2**20:.1f} of {LIMIT_BYTES >> 20} MiB, {files} kernels",
     }
+
+
+def _gpus() -> dict[str, str]:
+    from tarry.backends.cuda import devices
+
+    try:
+        return devices.describe()
+    except TarryError as error:
+        return {"cuda": f"unavailable: {error.message}"}

@@ -11,10 +11,15 @@ from tarry.core.buffer import Buffer
 from tarry.core.device import Device
 from tarry.core.device_buffer import DeviceBuffer
 from tarry.core.dtypes import DType
+from tarry.core.errors import EvaluationError
 
 if TYPE_CHECKING:
     from tarry.backends.cuda.gpu import Gpu
     from tarry.backends.cuda.memory import Block
+
+_LOST = EvaluationError(
+    "this value was lost: an error stopped the update that was reusing its memory", source=None
+)
 
 
 class CudaBuffer(DeviceBuffer):
@@ -74,11 +79,11 @@ class CudaBuffer(DeviceBuffer):
                     self.take_over(copy_to(gpu, self._source))
         return gpu
 
-    def hand_over(self, error: Exception) -> CudaBuffer:
-        """Move the memory to a new buffer. Reading this one raises `error` from now on."""
+    def hand_over(self) -> CudaBuffer:
+        """Move the memory to a new buffer. This one is dead, unless what follows goes wrong."""
         heir = CudaBuffer(self.nbytes, self.device)
         heir.take_over(self)
-        self.release(error)
+        self.release(_LOST)
         return heir
 
     def release(self, error: Exception) -> None:

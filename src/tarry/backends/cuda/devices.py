@@ -55,6 +55,18 @@ def count() -> int:
     return found
 
 
+def describe() -> dict[str, str]:
+    """Labelled facts of the driver and each GPU. It makes no context, and so takes no memory."""
+    found = count()
+    from tarry.backends.cuda import driver, nvrtc
+
+    facts = {"cuda": f"driver {driver.version()}, NVRTC {nvrtc.version()}"}
+    for ordinal in range(found):
+        name, architecture, memory = driver.facts_of(ordinal)
+        facts[f"cuda:{ordinal}"] = f"{name}, sm_{architecture}, {memory / 2**30:.1f} GiB"
+    return facts
+
+
 def gpu_of(device: Device) -> Gpu:
     if device not in started:
         with _lock:

@@ -21,7 +21,6 @@ from tarry.backends.cuda.steps import VECTOR_BYTES
 from tarry.core import sizes
 from tarry.core.buffer import Buffer
 from tarry.core.dtypes import uint64
-from tarry.core.errors import EvaluationError
 from tarry.core.metrics import counters
 from tarry.core.sizes import Symbol
 from tarry.ir import primitives
@@ -106,7 +105,7 @@ class CudaProgram:
                 frame += bits
                 # Only now, so that running out of memory loses no input.
                 for slot in self._overwritten:
-                    buffers[slot] = buffers[slot].hand_over(_lost())
+                    buffers[slot] = buffers[slot].hand_over()
                 gpu.wait_for_foreign_work()
                 if timings is None:
                     self._replays.run(script, frame)
@@ -174,9 +173,3 @@ def _spaced(offsets: Sequence[int]) -> list[int]:
     for start, end in pairwise(sorted({0, *offsets})):
         spaced[end] = spaced[start] + capacity_for(end - start)
     return [spaced[offset] for offset in offsets]
-
-
-@lru_cache(maxsize=1)
-def _lost() -> Exception:
-    message = "this value was lost: an error stopped the update that was reusing its memory"
-    return EvaluationError(message, source=None)
