@@ -82,6 +82,18 @@ def known_values(x: Tensor) -> NDArray[Any] | None:
 
 
 def to_number(x: Tensor, conversion: str) -> Any:
+    # The usual case comes first: while a step's loss is read, the devices wait for the next step.
+    cell = x._storage
+    is_plain = type(cell) is Storage and cell.recording is storage.active_recording() is None
+    if is_plain and not (x._view or x._shape):
+        node = cell.node
+        if node.primitive is DATA and node.payload.error is None and node.dtype is cell.dtype:
+            return node.payload.number(cell.dtype)
+        del node  # An evaluation would count it as a holder.
+    return _to_number(x, conversion)
+
+
+def _to_number(x: Tensor, conversion: str) -> Any:
     if sizes.product(static(x._shape)) != 1:
         advice = "index or reduce it first"
         if conversion == "bool()":

@@ -73,8 +73,11 @@ def sole_holders(holders: Sequence[Holder]) -> list[bool]:
     node_counts = _counts(nodes)
     buffers: list[Buffer] = list(map(_payload_of, nodes))
     buffer_counts, alone = _counts(buffers), _LISTED + 1
-    if node_counts == buffer_counts == [alone] * len(nodes) and set(map(type, buffers)) == {Buffer}:
-        return [buffer.is_owned and buffer.error is None for buffer in buffers]
+    if node_counts == buffer_counts == [alone] * len(nodes):
+        return [
+            node.primitive is DATA and node.payload.is_owned and node.payload.error is None
+            for node in nodes
+        ]
     return [
         node_count == buffer_count == alone
         and node.primitive is DATA

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarry.backends.xla import communication
-from tarry.backends.xla.devices import Platform, own_settings, settings_to_run
+from tarry.backends.xla.devices import Platform, is_reading_guarded, own_settings
 from tarry.backends.xla.elements import held_as
 from tarry.core.buffer import Buffer
 from tarry.core.device_buffer import DeviceBuffer
@@ -111,8 +111,10 @@ class XlaBuffer(DeviceBuffer):
     __slots__ = ("jax_array", "layout")
 
     def __init__(self, jax_array: Any, layout: Layout) -> None:
-        super().__init__(layout.nbytes)
+        # This and `release` are written out, since a step does them for every one of its tensors.
         self.jax_array, self.layout = jax_array, layout
+        self.nbytes, self.is_owned = layout.nbytes, True
+        self.error = self.derived = self._owner = self._on_host = None
 
     @property
     def sharding(self) -> Sharding | None:
@@ -123,8 +125,8 @@ class XlaBuffer(DeviceBuffer):
         return self.layout.is_per_shard
 
     def release(self, error: Exception) -> None:
-        super().release(error)
-        self.jax_array = None
+        self.error, self.is_owned = error, False
+        self.jax_array = self.derived = self._on_host = None
 
     def copy(self) -> XlaBuffer:
         counters.bytes_allocated += self.nbytes
@@ -134,7 +136,8 @@ class XlaBuffer(DeviceBuffer):
     def number(self, dtype: DType) -> Any:
         if self.layout.shape or self.layout.is_per_shard or dtype.is_narrow_float:
             return super().number(dtype)
-        return _fetched(self.jax_array).item()
+        # One device's copy is read in half the time that the whole array is.
+        return _fetched(self.jax_array.addressable_data(0)).item()
 
     def local_tiles(self) -> list[tuple[int, Index, Any]]:
         """Each of this process's devices, its part, and the jax array that has that part first."""
@@ -189,7 +192,9 @@ def _first(shape: Sequence[int]) -> tuple[Any, ...]:
 
 
 def _fetched(array: Any) -> NDArray[Any]:
-    with settings_to_run():
+    if not is_reading_guarded():
+        return np.asarray(array)
+    with own_settings():
         return np.asarray(array)
 
 

@@ -169,7 +169,8 @@ class Compilation:
                 for node, layout in zip(self._graph.outputs, layouts)
             ]
         self.output_layouts = list(filter(None, layouts))
-        self.output_bytes = sum(layout.nbytes for layout in self.output_layouts)
+        reused = sum(self.input_layouts[place].nbytes for place in self.donated)
+        self.allocated_bytes = max(sum(each.nbytes for each in self.output_layouts) - reused, 0)
         self.label = communication.label_of(self.executable) if self.mesh else ""
 
     def _layouts(self, chosen: Sequence[jax.sharding.Sharding]) -> list[Layout | None]:

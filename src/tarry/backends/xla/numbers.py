@@ -42,6 +42,9 @@ class Numbers:
     def key(self, symbols: Mapping[Symbol, int]) -> tuple[int, ...]:
         return tuple([extent.evaluate(symbols) for extent in self._extents])
 
+    def offsets(self, symbols: Mapping[Symbol, int]) -> list[int]:
+        return [each.evaluate(symbols) for each in self._offsets]
+
     def packed(self, scalars: Sequence[float], symbols: Mapping[Symbol, int]) -> list[bytes]:
         """The contents of each array."""
         # Like a cast in C, and unlike `struct`, an `array` takes a float that is too large to inf.
@@ -50,7 +53,7 @@ class Numbers:
             for dtype, positions in self._scalars.items()
         ]
         if self._offsets:
-            arrays.append(array("q", [each.evaluate(symbols) for each in self._offsets]))
+            arrays.append(array("q", self.offsets(symbols)))
         return [each.tobytes() for each in arrays]
 
     def types(self) -> list[tuple[int, np.dtype[Any]]]:

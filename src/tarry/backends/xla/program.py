@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +21,7 @@ from tarry.core import dtypes, processes, sizes
 from tarry.core.buffer import Buffer
 from tarry.core.errors import DeviceError, EvaluationError
 from tarry.core.metrics import counters
+from tarry.core.picking import picker
 from tarry.core.sizes import Symbol
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
@@ -26,8 +30,6 @@ from tarry.ir.primitives import PARAMETER
 # The compilations that one graph keeps.
 MOST_COMPILATIONS = 256
 
-_LOST = "this value was given up to an update that did not finish"
-
 
 class Plan(NamedTuple):
     """Unrelated values may be computed together, and one compilation runs on one set of devices."""
@@ -35,12 +37,15 @@ class Plan(NamedTuple):
     parts: list[Part]
     refusals: dict[Node, str]
     """The outputs that would need two sets."""
+    arrange: Callable[[list[Buffer]], Sequence[Buffer]]
+    """From the parts' results and then the refusals, to the graph's outputs."""
 
 
 class XlaProgram:
     def __init__(self, graph: Graph, donated: frozenset[int], platform: Platform) -> None:
         self._graph, self._donated, self._platform = graph, donated, platform
         self._parameters = {n.payload: n for n in graph.nodes if n.primitive is PARAMETER}
+        self._used = picker(list(self._parameters))
         self._numbers = Numbers(graph)
         self._by_arguments: dict[Hashable, Plan] = {}
         self._by_needs: dict[Hashable, Plan] = {}
@@ -53,22 +58,22 @@ class XlaProgram:
         sizes: Mapping[Symbol, int],
         timings: list[tuple[int, int]] | None = None,
     ) -> list[Buffer]:
-        layouts = [getattr(inputs[position], "layout", None) for position in self._parameters]
+        layouts = _layouts_of(self._used(inputs))
         key = (self._numbers.key(sizes), *layouts)
-        results: dict[Node, Buffer] = {}
+        results: list[Buffer] = []
         try:
             plan = self._by_arguments.get(key) or self._plan(key, layouts, sizes)
             self._last, start = plan, time.perf_counter_ns()
             for part in plan.parts:
-                results.update(zip(part.outputs, part.run(inputs, scalars, sizes)))
+                results += part.run(inputs, scalars, sizes)
         except jax.errors.JaxRuntimeError as error:
             raise _translated(error) from None
         if timings is not None:
             timings.append((start, time.perf_counter_ns()))
         for node, reason in plan.refusals.items():
-            results[node] = failed = Buffer(0, self._whole(node, sizes).nbytes, None)
+            results.append(failed := Buffer(0, self._whole(node, sizes).nbytes, None))
             failed.error = DeviceError(reason, source=node.source or ...)
-        return [results[node] for node in self._graph.outputs]
+        return list(plan.arrange(results))
 
     def last_text(self, stage: str) -> str | None:
         """What the latest run ran, which depends on how its inputs were sharded."""
@@ -124,15 +129,18 @@ class XlaProgram:
             groups[max(groups)] += whole
         donated = self._donated if len(groups) == 1 else frozenset()
         parts = [
-            Part(outputs, Compilation(Graph.of(outputs), inputs, symbols, donated, self._platform))
+            Part(Compilation(Graph.of(outputs), inputs, symbols, donated, self._platform))
             for outputs in groups.values()
         ]
-        return Plan(parts, refusals)
+        places_of = {node: k for k, node in enumerate(chain(*groups.values(), refusals))}
+        return Plan(parts, refusals, picker([places_of[node] for node in self._graph.outputs]))
 
 
 class Part:
-    def __init__(self, outputs: list[Node], compilation: Compilation) -> None:
-        self.outputs, self.compilation = outputs, compilation
+    def __init__(self, compilation: Compilation) -> None:
+        self.compilation, self._given = compilation, picker(compilation.positions)
+        self._last: tuple[Sequence[object] | None, list[Any]] = None, []
+        """The very scalars and offsets of the last run, and all their arrays."""
         self._sent: list[tuple[bytes, Any]] = [(b"", None)] * len(compilation.numbers.types())
         """The last numbers, which are often the next, and their arrays on the devices."""
 
@@ -140,35 +148,42 @@ class Part:
         self, inputs: Sequence[Buffer], scalars: Sequence[float], symbols: Mapping[Symbol, int]
     ) -> list[XlaBuffer]:
         compilation = self.compilation
-        given: list[Any] = [inputs[position] for position in compilation.positions]
-        for place, layout in enumerate(compilation.input_layouts):
-            if getattr(given[place], "layout", None) is not layout:
-                given[place] = _placed(given[place], layout, place in compilation.donated)
-        arrays = [buffer.jax_array for buffer in given]
+        given: Sequence[Any] = self._given(inputs)
+        if _layouts_of(given) != compilation.input_layouts:
+            given = [
+                buffer if found is wanted else _placed(buffer, wanted, place in compilation.donated)
+                for place, (buffer, found, wanted) in enumerate(
+                    zip(given, _layouts_of(given), compilation.input_layouts)
+                )
+            ]
+        arrays = list(map(_array_of, given))
         if self._sent:
             arrays += self._numbers(scalars, symbols)
         if compilation.label:
             processes.arrive(compilation.label)
-        allocated = compilation.output_bytes
         try:
             with settings_to_run(), compilation.platform.launching:
                 results = compilation.executable(*arrays)
         finally:
-            lost = EvaluationError(_LOST, source=None)
+            lost = _lost()
             for place in compilation.donated:
-                allocated -= given[place].nbytes
                 given[place].release(lost)
         del arrays, given  # Whatever needs no result is done while the devices work.
         outputs = list(map(XlaBuffer, results, compilation.output_layouts))
         counters.kernels_run += 1
-        counters.bytes_allocated += max(allocated, 0)
+        counters.bytes_allocated += compilation.allocated_bytes
         # Waiting puts a failure at the line that caused it, and makes `eval` mean what it says.
         # The results of one run become ready together.
         results[0].block_until_ready()
         return outputs
 
     def _numbers(self, scalars: Sequence[float], symbols: Mapping[Symbol, int]) -> list[Any]:
-        compilation, arrays = self.compilation, []
+        compilation, (last, arrays) = self.compilation, self._last
+        # By identity, since 0.0 equals -0.0. A compiled function's constants are the same objects.
+        given = (*scalars, *compilation.numbers.offsets(symbols))
+        if last is not None and len(last) == len(given) and all(map(operator.is_, given, last)):
+            return arrays
+        arrays = []
         for place, encoded in enumerate(compilation.numbers.packed(scalars, symbols)):
             sent, array = self._sent[place]
             if sent != encoded:
@@ -178,7 +193,21 @@ class Part:
                 array = buffers.upload(layout, numbers.__getitem__).jax_array
                 self._sent[place] = encoded, array
             arrays.append(array)
+        self._last = given, arrays
         return arrays
+
+
+_array_of = operator.attrgetter("jax_array")
+
+
+def _layouts_of(given: Sequence[Buffer]) -> list[Layout | None]:
+    return list(map(getattr, given, repeat("layout"), repeat(None)))
+
+
+@functools.cache
+def _lost() -> Exception:
+    message = "this value was given up to an update that did not finish"
+    return EvaluationError(message, source=None)
 
 
 def _placed(buffer: Buffer, layout: Layout, is_donated: bool) -> XlaBuffer:
