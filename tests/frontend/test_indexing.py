@@ -221,3 +221,21 @@ def test_masks_and_scatters_under_compile():
         step(x, ty.asarray([0, -1]), ty.asarray(height % 3))
         step.__wrapped__(expected, [0, -1], height % 3)
         np.testing.assert_array_equal(x.numpy(), expected)
+
+
+def test_the_remembered_ends_of_many_indices_follow_views_and_writes():
+    table, count = ty.arange(4), 1 << 14
+    indices = ty.asarray(np.append(np.zeros(count, np.int64), -1))
+    for _ in range(2):
+        assert ty.sum(table[indices[:count]]).item() == 0
+        assert ty.sum(table[indices[1:]]).item() == 3
+    indices[1] = 4
+    with pytest.raises(IndexError, match="4"):
+        table[indices.eval()[1:]]
+    indices[1] = 2
+    assert ty.sum(table[indices.eval()[1:]]).item() == 5
+    shared = np.from_dlpack(indices)
+    shared[1] = 7
+    del shared
+    with pytest.raises(IndexError, match="7"):
+        table[indices[1:]]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tarry.core import guards, promotion, sizes
 from tarry.core.dtypes import ALL, INTEGERS, NUMBERS, bool_, int64, uint64
@@ -33,6 +34,9 @@ from tarry.frontend.views import View, Window
 from tarry.ir import build, combiners, primitives
 from tarry.ir.node import Node
 from tarry.ir.tape import tapes
+
+# Finding the ends of this many takes longer than recording the lookup does.
+MANY_INDICES = 1 << 13
 
 _WHOLE = slice(None)
 _PLAIN_BOUNDS = (int, type(None))
@@ -201,8 +205,7 @@ def positions_in(indices: Tensor, x: Tensor, axis: int) -> Node:
     if values is not None:
         if values.size == 0:
             return node
-        values = values.astype(np.int8) if indices.dtype.is_packed else values
-        lowest, highest = int(values.min()), int(values.max())
+        lowest, highest = _ends(indices, values)
         for index, needed in ((highest, highest + 1), (lowest, -lowest)):
             if not guards.at_most(needed, extent):
                 raise _out_of_range(index, axis, x)
@@ -215,6 +218,19 @@ def positions_in(indices: Tensor, x: Tensor, axis: int) -> Node:
         node.source = here()
     positions = Term(node)
     return (positions < 0).choose(positions + Term(build.size(extent, node.shape)), positions).node
+
+
+def _ends(indices: Tensor, values: NDArray[Any]) -> tuple[int, int]:
+    """The least and the greatest. A loop often looks up the same many, so they are remembered."""
+    buffer, key = indices._storage.node.payload, (indices.dtype, values.shape, repr(indices._view))
+    is_kept = values.size >= MANY_INDICES and buffer.is_owned
+    if is_kept and (kept := (buffer.derived or {}).get(_ends)) and kept[0] == key:
+        return kept[1], kept[2]
+    values = values.astype(np.int8) if indices.dtype.is_packed else values
+    lowest, highest = int(values.min()), int(values.max())
+    if is_kept:
+        buffer.derived = {**(buffer.derived or {}), _ends: (key, lowest, highest)}
+    return lowest, highest
 
 
 def _gathered(x: Tensor, table: Node, positions: Sequence[Node], axes: Sequence[int]) -> Tensor:
