@@ -10,9 +10,9 @@ QUICK := not slow and not peers
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-slow test-full lint bench
+.PHONY: help demo test test-slow test-full lint bench gpu
 .PHONY: bench-arrays bench-inference bench-decode bench-startup bench-training bench-perplexity
-.PHONY: bench-sharding
+.PHONY: bench-sharding bench-torch
 # The installs share one environment, and a benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -22,6 +22,7 @@ help:
 	@echo "make test-slow         the rest: stress tests, real models, comparisons with the peers"
 	@echo "make test-full         both"
 	@echo "make lint              ruff, mypy and import-linter"
+	@echo "make gpu               the CUDA tests and benchmark on a real GPU; PYTHON has the packages"
 	@echo "make bench-arrays      array programs beside NumPy, PyTorch and JAX (each takes ARGS=--help)"
 	@echo "make bench-inference   MiniLM and ResNet-50 beside ONNX Runtime"
 	@echo "make bench-decode      text generation beside llama.cpp and transformers"
@@ -30,6 +31,7 @@ help:
 	@echo "make bench             those five, in one report; the first run builds llama.cpp"
 	@echo "make bench-perplexity  what each quantised format costs in accuracy"
 	@echo "make bench-sharding    a sharded step on four virtual devices, beside the same in JAX"
+	@echo "make bench-torch       transformers' models under torch.compile, beside its default back end"
 
 demo: $(VENV)/.has-models
 	$(BIN)/python examples/demo.py
@@ -42,6 +44,10 @@ test-slow: $(VENV)/.has-dev $(VENV)/.has-peers
 	$(PYTEST) --maxprocesses 3 -m "not ($(QUICK))" $(ARGS)
 
 test-full: test test-slow
+
+# No .venv: a machine with a GPU comes with builds of PyTorch and JAX for it, and may have no network.
+gpu:
+	@$(PYTHON) scripts/check_gpu.py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -57,6 +63,9 @@ bench-arrays bench-training bench-perplexity: bench-%: $(VENV)/.has-peers
 
 bench-inference bench-decode bench-startup: bench-%: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-torch: $(VENV)/.has-peers
+	@$(BIN)/python -m benchmarks.torch_backend $(ARGS)
 
 bench-sharding: $(VENV)/.has-xla
 	@JAX_PLATFORMS=cpu TARRY_XLA_CPU_DEVICES=4 $(BIN)/python -m benchmarks.sharding $(ARGS)

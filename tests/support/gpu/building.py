@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -23,7 +24,8 @@ _COMMON = "-std=c++17 -shared -fPIC -pipe -ffp-contract=off -fno-exceptions -fcf
 _FOR_KERNELS = f"""{_COMMON} -O0 -w -nostdlib -nostdinc -fno-rtti -fno-asynchronous-unwind-tables
     -fsigned-char -fno-gnu-unique -fno-threadsafe-statics -fno-stack-protector
     -fsanitize=thread,signed-integer-overflow,integer-divide-by-zero,bounds,alignment
-    -fno-sanitize-recover --param=tsan-instrument-func-entry-exit=0 -ftrivial-auto-var-init=pattern"""
+    -fno-sanitize-recover --param=tsan-instrument-func-entry-exit=0
+    -ftrivial-auto-var-init=pattern"""
 
 _SIGNATURE = re.compile(r"\bkernel\s*\(([^)]*)\)")
 _DYNAMIC_SHARED = re.compile(r"\bextern\s+([^;]*?)__shared__([^;]*);")
@@ -114,6 +116,7 @@ def _library(name):
 
 
 def _compile(*arguments):
+    assert shutil.which("g++"), "the emulated GPU needs g++, version 12 or later"
     done = subprocess.run(["g++", *arguments], capture_output=True, text=True)
     assert done.returncode == 0, f"g++ failed:\n{done.stderr[:4000]}"
 
