@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from tarry.backends.cuda.steps import KERNEL
-from tarry.codegen import elements
+from tarry.codegen import casts, elements
 from tarry.codegen.builder import Binary, Builder, Comparison, Unary, Value
 from tarry.core import dtypes
 from tarry.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint32, uint64
@@ -37,6 +37,18 @@ static __device__ __forceinline__ float16 to_float16(float32 x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
   return narrow;
 }"""
+# The form for pairs is the faster, and leaves its first operand where a float32 has those bits.
+_TO_BFLOAT16 = """\
+#if __CUDA_ARCH__ >= 800
+static __device__ __forceinline__ bfloat16 to_bfloat16(float32 x) {{
+  uint32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+  return pair >> 16;
+}}
+#else
+{}
+#endif"""
+_NEVER_ROUNDING = ("select", "negate", "abs", "maximum", "minimum", "bitcast")
 _OPERATORS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
     "and": "&", "or": "|", "xor": "^",
@@ -279,13 +291,27 @@ def _started(types: Sequence[DType]) -> tuple[Code, list[Value], str]:
 
 
 @cache
+def _to_bfloat16() -> str:
+    code, (x,), declared = _started([float32])
+    code.line(f"return {casts.convert(x, bfloat16).name};")
+    head = f"static __device__ __forceinline__ bfloat16 to_bfloat16({declared})"
+    return _TO_BFLOAT16.format(code.function(head))
+
+
+@cache
 def _element_function(
     primitive: Primitive, types: tuple[DType, ...], dtype: DType
 ) -> tuple[str, tuple[str, ...]] | None:
     """Its name and definitions, or None if one line does the work."""
     code, parameters, declared = _started(types)
-    result = elements.apply(primitive, parameters, dtype)
-    if len(code) <= 1:
+    is_rounded = dtype is bfloat16 and primitive.name not in _NEVER_ROUNDING
+    if is_rounded and types[-1] in (bfloat16, float32):
+        code.define(_to_bfloat16())
+        wide = elements.apply(primitive, parameters, float32)
+        result = code.value(f"to_bfloat16({wide.name})", dtype)
+    else:
+        result = elements.apply(primitive, parameters, dtype)
+    if len(code) <= 1 and not is_rounded:
         return None
     code.line(f"return {result.name};")
     name = f"{primitive.name}_{types[-1]}" + f"_to_{dtype}" * (dtype is not types[-1])

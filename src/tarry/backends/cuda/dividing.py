@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tarry.backends.cuda import scans
-from tarry.backends.cuda.steps import Target
+from tarry.backends.cuda.steps import WARP, Target
 from tarry.backends.cuda.strategy import floor_power, substituted
 from tarry.backends.cuda.teams import ENOUGH_THREADS, LONGEST_SERIAL, across, is_shared
 from tarry.core import sizes
@@ -59,9 +59,9 @@ class _Supply(NamedTuple):
 
 # A row has a block of threads, and 256 blocks give each multiprocessor of a large GPU two.
 ROWS = _Supply(256, 1 << 14, 1 << 12, 1 << 11)
-COLUMNS = _Supply(1 << 15, 512, 64, ENOUGH_THREADS)
+COLUMNS = _Supply(1 << 14, 512, 64, ENOUGH_THREADS)
 # A line of a scan has one warp at most.
-LINES = _Supply(1 << 11, 1 << 11, 1 << 9, 1 << 14)
+LINES = _Supply(1 << 11, 1 << 11, 1 << 9, 1 << 12)
 ADJACENT_LINES = _Supply(1 << 16, 128, 32, 2 * ENOUGH_THREADS)
 # A fold within a fold gets a launch if it is this long, and its results are no more than these.
 LONG_NESTED, MOST_NESTED = 128, 1 << 20
@@ -162,14 +162,14 @@ class _Divider:
         """How many of a fold's points make a block, or None to leave it whole."""
         body = in_order(fold.operands)
         stages = [term for term in body if isinstance(term, Stage)]
-        if any(stage.variables <= fold.variables for stage in stages if trips(stage.loops) > 4):
-            # A stage that is as short as the fold's rows are few would have been extracted by now.
+        if any(stage.variables <= fold.variables for stage in stages if trips(stage.loops) > WARP):
+            # It does not depend on the fold's loops, so every block would do it again.
             return None
         length, rows = trips(fold.loops), trips(fold.variables)
         if fold.loops in self.of_partials and length <= SMALLEST_TYPICAL:
             return None
         nested = max((trips(stage.loops) for stage in stages), default=1)
-        block = max(supply.shortest_block // nested, length * rows // supply.most_blocks, 8)
+        block = max(supply.shortest_block // nested, length * rows // supply.most_blocks, WARP)
         block = min(block, supply.longest * 16)
         loads = [term for term in body if isinstance(term, Load)]
         reach = max((_span(load, fold.loops) for load in loads), default=length)
@@ -185,7 +185,9 @@ class _Divider:
         )
         is_starved = rows < supply.enough_rows and length * nested > supply.longest
         is_inexact = length > supply.longest * LONGEST_SERIAL // 16
-        return block if is_open_ended or ((is_starved or is_inexact) and length > block) else None
+        return (
+            block if is_open_ended or ((is_starved or is_inexact) and length > 2 * block) else None
+        )
 
     def cut(self, kernel: Kernel, fold: Fold, length: int) -> list[Kernel]:
         partial, final, count, _ = blocking.cut(kernel, fold, length, self.slots + len(self.added))

@@ -141,10 +141,6 @@ class Emitter:
         digits = [indices.unflatten(loops, flat.to(indices.dtype), extents) for flat in flats]
         return self.open(loops, digits, is_valid, lanes)
 
-    def unroll(self, loop: Variable) -> None:
-        assert isinstance(loop.extent, int)
-        self.open((loop,), [[self.indices.constant(k)] for k in range(loop.extent)])
-
     def count(self, loops: Loops, lanes: int = 1) -> Value:
         """The vectors in a nest. It is unsigned, so that a step past the end cannot overflow."""
         total = sizes.product(in_vectors(loops, lanes))
@@ -259,7 +255,12 @@ class Emitter:
         return [vectors[_without(point, lanes)][point[lanes]] for point in points]
 
     def write(
-        self, slot: int, place: Indexed, points: Sequence[Point], values: Sequence[Value]
+        self,
+        slot: int,
+        place: Indexed,
+        points: Sequence[Point],
+        values: Sequence[Value],
+        only_if: Term | None = None,
     ) -> None:
         """Store `values` at those of `points` that are valid."""
         lanes = self._lanes(place)
@@ -269,9 +270,11 @@ class Emitter:
         for point, run in runs.values():
             address = self.address(slot, place, point)
             if lanes is None:
-                self.guarded(point, accesses.store(self.code, *address, run[0]))
+                statement = accesses.store(self.code, *address, run[0])
             else:
-                self.guarded(point, accesses.store_vector(self.code, *address, run))
+                statement = accesses.store_vector(self.code, *address, run)
+            test = "" if only_if is None else f"if ({self.at(only_if, point).name}) "
+            self.guarded(point, test + statement)
 
     def guarded(self, point: Point, statement: str) -> None:
         nests = {nest.copies: nest for nest in self._nests.values() if nest.copies in point}

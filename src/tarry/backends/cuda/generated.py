@@ -13,6 +13,7 @@ from tarry.backends.cuda.emitter import Emitter
 from tarry.backends.cuda.indices import Signature, inverse_of
 from tarry.backends.cuda.points import Points
 from tarry.backends.cuda.scans import Scans
+from tarry.backends.cuda.scatters import scatter_for
 from tarry.backends.cuda.steps import Address, Call, KernelStep, Plan, Target
 from tarry.backends.cuda.strategy import Layout, Strategy
 from tarry.backends.cuda.teams import teams_for
@@ -56,12 +57,12 @@ class Generated:
         hints = {symbol: symbol.hint for symbol in self._kernel.symbols}
         return list({call.plan: None for call in self.calls(hints)})
 
-    def calls(self, sizes: Mapping[Symbol, int], is_aligned: bool = True) -> list[Call]:
+    def calls(self, sizes: Mapping[Symbol, int]) -> list[Call]:
         whole, limit = self._kernel, self.target.index_limit
         if whole.reach(sizes) <= limit:
             return whole.calls(self.launch, sizes, is_wide=False)
         known = splitting.with_sizes(whole.kernel, {each: sizes[each] for each in whole.symbols})
-        pieces = splitting.split(known, lambda each: _prepared(each).strategy.independent, limit)
+        pieces = splitting.split(known, {loop.name for loop in whole.strategy.independent}, limit)
         return [
             call
             for piece in map(_prepared, pieces)
@@ -72,7 +73,7 @@ class Generated:
 def strategy_for(kernel: Kernel) -> Strategy:
     if kernel.find(Scan):
         return Scans(kernel)
-    return teams_for(kernel) or tiles_for(kernel) or Points(kernel)
+    return scatter_for(kernel) or teams_for(kernel) or tiles_for(kernel) or Points(kernel)
 
 
 class _Code(NamedTuple):

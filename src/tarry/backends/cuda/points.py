@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tarry.backends.cuda.emitter import Emitter, points_of
 from tarry.backends.cuda.strategy import (
+    IN_FLIGHT,
     SMALL,
     THREADS,
     Grid,
@@ -11,32 +12,42 @@ from tarry.backends.cuda.strategy import (
     Strategy,
     built_in,
     ceil_divide,
+    ceil_power,
     extent_of,
     most_elements,
     open_copies,
+    short_loops,
+    streamed_bytes,
+    unroll,
     unrolled_loops,
     vectors_along,
 )
 from tarry.schedule.kernel import Fold, Kernel, Loops, Scattered
 
-# For each thread. With 16-byte vectors, full occupancy then keeps enough in flight to fill HBM.
-ELEMENTS = 8
-MOST_LANES = 16
+MOST_ELEMENTS = 16
+# Without vectors, a thread still takes this many points, to spread the cost of starting it.
+FEWEST_ELEMENTS = 4
 
 
 class Points(Strategy):
     """Threads take the points of the parallel loops in memory order, and run the rest serially."""
 
     def __init__(self, kernel: Kernel, parallel: Loops | None = None) -> None:
+        short = short_loops(kernel)
         if parallel is None:
-            parallel = tuple(loop for loop in kernel.loops if loop not in kernel.ordered)
+            parallel = tuple(each for each in kernel.loops if each not in (*kernel.ordered, *short))
         self.kernel, self.parallel, self.independent = kernel, parallel, parallel
-        self.unrolled = unrolled_loops(kernel)
-        room = most_elements(kernel, self.unrolled, MOST_LANES)
+        self.unrolled = (*short, *unrolled_loops(kernel))
+        room = most_elements(kernel, self.unrolled, MOST_ELEMENTS)
         self.lanes, misfit = vectors_along(kernel, [parallel], room)
-        serial = [*kernel.ordered, *(loop for fold in kernel.find(Fold) for loop in fold.loops)]
-        # A thread with a loop to run has loads in flight already.
-        self.elements = min(room, ELEMENTS) if set(serial) <= set(self.unrolled) else 1
+        every = set(kernel.loops).union(*(fold.loops for fold in kernel.find(Fold)))
+        if every <= {*parallel, *self.unrolled}:
+            wanted = ceil_power(IN_FLIGHT // (streamed_bytes(kernel, self.unrolled) or IN_FLIGHT))
+            self.elements = min(room, max(wanted, FEWEST_ELEMENTS))
+            self.vectors = max(1, min(room, wanted) // self.lanes)
+        else:
+            # A thread with a loop to run has loads in flight already.
+            self.elements = self.vectors = 1
         self.measures = extent_of(parallel), misfit
 
     def arrange(self, *measures: int) -> tuple[Layout, Grid]:
@@ -46,7 +57,7 @@ class Points(Strategy):
         elif misfit or self.lanes == 1:
             layout = Layout(1, self.elements)
         else:
-            layout = Layout(self.lanes, max(1, min(self.elements // self.lanes, 2)))
+            layout = Layout(self.lanes, self.vectors)
         return layout, Grid(ceil_divide(count, layout.lanes * layout.copies * THREADS), THREADS)
 
     def emit(self, emitter: Emitter, layout: Layout) -> None:
@@ -54,8 +65,7 @@ class Points(Strategy):
         count = emitter.count(self.parallel, layout.lanes)
         emitter.code.line(f"if ({first.name} >= {count.name}) return;")
         open_copies(emitter, self.parallel, first, first.like(THREADS), layout)
-        for loop in self.unrolled:
-            emitter.unroll(loop)
+        unroll(emitter, self.kernel, self.unrolled)
         self.body(emitter)
 
     def body(self, emitter: Emitter) -> None:

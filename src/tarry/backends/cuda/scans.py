@@ -24,13 +24,19 @@ from tarry.backends.cuda.strategy import (
 )
 from tarry.backends.cuda.teams import COPIES, SECTOR
 from tarry.codegen.builder import Value
-from tarry.schedule.indexing import typical
+from tarry.schedule.indexing import trips, typical
 from tarry.schedule.kernel import Kernel, Scan
+
+# Elements up to which the length of a chain of steps matters more than how memory is read.
+CACHED = 1 << 18
 
 
 def is_serial(kernel: Kernel) -> bool:
     """Whether neighbouring threads should take neighbouring lines of the kernel's scan."""
     place = place_of(kernel.stores[0])
+    length = trips(place.variables.difference(kernel.loops))
+    if length > WARP and length * trips(kernel.loops) <= CACHED:
+        return False
     return any(place.stride(loop) == 1 and typical(loop.extent) >= SECTOR for loop in kernel.loops)
 
 

@@ -5,7 +5,7 @@ A piece starts at addresses of its own, so only the distances within it count.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from tarry.backends.cuda.indices import linear
 from tarry.backends.cuda.strategy import accesses_of, extent_of
@@ -73,12 +73,15 @@ def with_sizes(kernel: Kernel, values: Mapping[Symbol, Size]) -> Kernel:
     return kernel.reindexed(lambda index: sizes.substitute(index, values), on_loops)
 
 
-def split(kernel: Kernel, independent: Callable[[Kernel], Loops], limit: int) -> Iterator[Kernel]:
-    """Pieces of a kernel whose sizes are known. One that cannot be helped is left too large."""
+def split(kernel: Kernel, names: Container[str], limit: int) -> Iterator[Kernel]:
+    """Pieces, along the loops with these names, of a kernel whose sizes are known.
+
+    One that no splitting would bring within the limit is left too large.
+    """
     pending = [kernel]
     while pending:
         piece = pending.pop()
-        loops = [loop for loop in independent(piece) if _length(loop) > 1]
+        loops = [loop for loop in piece.loops if loop.name in names and _length(loop) > 1]
         if reach(piece) <= limit or not loops or reach(_last_point(piece, loops)) > limit // 2:
             yield piece
             continue

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tarry.core.dtypes import uint8
 from tarry.core.sizes import Size, Symbol
 from tarry.schedule.launch import Array, Launch
 
+if TYPE_CHECKING:
+    from tarry.backends.cuda.library import LibraryCall
+
 # The name of the one `extern "C" __global__` function in each plan's source.
 KERNEL = "kernel"
 WARP = 32
-# The widest access, in bytes. Arrays start at a multiple of it unless a step is told otherwise.
+# The widest access, in bytes. Every array starts at a multiple of it.
 VECTOR_BYTES = 16
 
 
@@ -49,7 +52,7 @@ class Call(NamedTuple):
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_bytes: int
-    """Of dynamic shared memory. With the static, it is at most the 48 KiB that need no opt-in."""
+    """Of dynamic shared memory. With the static, at most the 48 KiB that need no opt-in."""
     addresses: tuple[Address, ...]
     scalars: tuple[int, ...]
     """Positions among the graph's scalars. Floats go as float64, and the rest as 64-bit integers."""
@@ -76,8 +79,8 @@ class KernelStep(Step, Protocol):
     def plans(self) -> Sequence[Plan]:
         """Those that it is likely to call. Unusual sizes or addresses may call for others."""
 
-    def calls(self, sizes: Mapping[Symbol, int], is_aligned: bool = True) -> Sequence[Call]:
-        """What to run, in order. `is_aligned` says that all its arrays are, to `VECTOR_BYTES`."""
+    def calls(self, sizes: Mapping[Symbol, int]) -> Sequence[Call | LibraryCall]:
+        """What to run, in order. It depends only on the sizes that it looks up."""
 
 
 WORKSPACE = Array(0, uint8)

@@ -23,6 +23,8 @@ from tarry.schedule.kernel import Apply, Fold, Indexed, Kernel, Load, Loops, Sca
 THREADS = 256
 # Points up to which a kernel is all latency. Each then gets a thread, and the least code.
 SMALL = 1 << 14
+# Bytes for a thread to load at once. At half occupancy that covers the latency of HBM twice over.
+IN_FLIGHT = 32
 # Rough instructions that copies may bring a thread's code to. It bounds the time to compile.
 LONGEST_CODE = 1024
 # A fold inside another is unrolled up to this length, so that one side stays in registers.
@@ -143,6 +145,44 @@ def unrolled_loops(kernel: Kernel, shared: Sequence[Fold] = ()) -> Loops:
                 break
             found[loop] = loop.extent
     return tuple(found)
+
+
+def short_loops(kernel: Kernel) -> Loops:
+    """An outer loop to unroll, if it is short and folds do costly work that ignores it."""
+    inner = {loop for fold in kernel.find(Fold) for loop in fold.loops}
+    costly = [
+        term
+        for term in kernel.terms
+        if isinstance(term, Fold)
+        or (isinstance(term, Apply) and term.primitive.cost > 4 and term.variables & inner)
+    ]
+    for loop in reversed(() if kernel.ordered else kernel.loops):
+        is_short = isinstance(loop.extent, int) and loop.extent <= SHORT_AXIS
+        if is_short and any(term.variables and loop not in term.variables for term in costly):
+            return (loop,)
+    return ()
+
+
+def unroll(emitter: Emitter, kernel: Kernel, loops: Loops) -> None:
+    """Open `loops` at all their points, in vectors where those are certain to be aligned."""
+    for loop in loops:
+        assert isinstance(loop.extent, int)
+        lanes, misfit = vectors_along(kernel, [(loop,)], floor_power(loop.extent))
+        lanes = lanes if misfit == 0 else 1
+        digits = [[emitter.indices.constant(k)] for k in range(loop.extent // lanes)]
+        emitter.open((loop,), digits, lanes=lanes)
+
+
+def streamed_bytes(kernel: Kernel, unrolled: Loops) -> int:
+    """What one point reads of the kernel's largest arrays, which are not likely to be cached."""
+    loads = kernel.find(Load)
+    largest = max(map(volume, loads), default=0)
+    found = {
+        load.slot: load.dtype.itemsize * trips(load.variables.intersection(unrolled))
+        for load in loads
+        if volume(load) >= largest
+    }
+    return sum(found.values())
 
 
 def most_elements(kernel: Kernel, unrolled: Loops, wanted: int) -> int:

@@ -16,12 +16,12 @@ from tarry.backends.cuda.cpp import Cell
 from tarry.backends.cuda.emitter import Emitter
 from tarry.backends.cuda.steps import WARP
 from tarry.backends.cuda.strategy import (
+    IN_FLIGHT,
     SMALL,
     THREADS,
     Grid,
     Layout,
     Strategy,
-    accesses_of,
     built_in,
     ceil_divide,
     ceil_power,
@@ -29,8 +29,11 @@ from tarry.backends.cuda.strategy import (
     floor_power,
     most_elements,
     open_copies,
+    short_loops,
+    streamed_bytes,
     substituted,
     trips_over,
+    unroll,
     unrolled_loops,
     vectors_along,
     volume,
@@ -59,13 +62,14 @@ SECTOR = 8
 HELD_BYTES = 64
 # Vectors that a thread has in flight as it loops along a row or down a column.
 COPIES = 4
+MANY_READERS = 1024
 SHARED_BYTES = 32 * 1024
 # Elements that one thread adds up, before rounding errors grow enough to matter.
 LONGEST_SERIAL = 4096
 
 
 def across(fold: Fold) -> Variable | None:
-    """The outer loop that threads should lie along, if memory is adjacent along one."""
+    """The outer loop for threads to lie along, unless the loops of the fold suit them better."""
     loads = [
         term
         for term in in_order(fold.operands)
@@ -82,7 +86,12 @@ def across(fold: Fold) -> Variable | None:
     wide = [loop for loop in fold.variables if typical(loop.extent) >= SECTOR]
     nearest = min(load.variables.intersection(wide), key=distance, default=None)
     own = min(load.variables.intersection(fold.loops), key=distance)
-    return nearest if nearest is not None and distance(nearest)[0] < distance(own)[0] else None
+    if nearest is not None and distance(nearest)[0] < distance(own)[0]:
+        return nearest
+    # Along a loop that moves none of the loads a warp reads one address, which is a single access.
+    still = [loop for loop in wide if not any(loop in each.variables for each in loads)]
+    many = [loop for loop in still if typical(loop.extent) >= MANY_READERS]
+    return max(many, key=lambda loop: loop.name, default=None)
 
 
 def is_shared(fold: Fold, kernel: Kernel) -> bool:
@@ -96,7 +105,8 @@ def is_shared(fold: Fold, kernel: Kernel) -> bool:
         return True
     if across(fold) is None and typical(fold.loops[-1].extent) >= 2 * SECTOR:
         return True
-    return length >= WARP and trips(fold.variables) < ENOUGH_THREADS
+    rows = trips(fold.variables)
+    return rows < ENOUGH_THREADS if length >= WARP else length > SECTOR and rows * length <= SMALL
 
 
 def accumulator_bytes(folds: Sequence[Fold]) -> int:
@@ -107,14 +117,24 @@ class _Teams(Strategy):
     """A team for each point of `rows`. It runs the folds, and then shares the other loops."""
 
     def __init__(self, kernel: Kernel, folds: Sequence[Fold], rows: Loops) -> None:
-        self.rows = self.independent = rows
+        short = tuple(loop for loop in short_loops(kernel) if loop in rows)
+        self.rows = self.independent = tuple(loop for loop in rows if loop not in short)
         self.kernel, self.folds = _with_common_loops(kernel, folds, rows)
         self.trailing = self.kernel.loops[len(rows) :]
         nests = [*(fold.loops for fold in self.folds), *[self.trailing] * bool(self.trailing)]
         self.nests = list(dict.fromkeys(nests))
         self.is_reused = len(self.nests) < len(nests)
-        self.unrolled = unrolled_loops(self.kernel, self.folds)
+        self.unrolled = (*short, *unrolled_loops(self.kernel, self.folds))
         self.lengths = list(map(extent_of, self.nests))
+        self.teams = extent_of(self.rows) * sizes.minimum(extent_of(self.trailing), 1)
+
+    def _room(self, wanted: int) -> int:
+        """The elements that a thread takes at once. Each fold inside another needs registers."""
+        is_nested = any(
+            fold not in self.folds and fold.variables - set(self.rows)
+            for fold in self.kernel.find(Fold)
+        )
+        return most_elements(self.kernel, self.unrolled, COPIES if is_nested else wanted)
 
     def _run(
         self, emitter: Emitter, layout: Layout, is_present: Value, member: Value, team: Value
@@ -131,8 +151,7 @@ class _Teams(Strategy):
                 open_copies(emitter, loops, first, team, layout)
                 yield
 
-        for loop in self.unrolled:
-            emitter.unroll(loop)
+        unroll(emitter, self.kernel, self.unrolled)
         for nest in self.nests if layout.is_held else ():
             open_copies(emitter, nest, member, team, layout, is_sure=False)
         for fold in self.folds:
@@ -163,16 +182,17 @@ class Rows(_Teams):
 
     def __init__(self, kernel: Kernel, folds: Sequence[Fold], rows: Loops) -> None:
         super().__init__(kernel, folds, rows)
-        accesses = accesses_of(self.kernel)
-        largest = max(map(volume, accesses))
-        streams = [each for each in accesses if isinstance(each, Load) and volume(each) >= largest]
-        widest = max([4, *(load.dtype.itemsize for load in streams)])
-        self.elements = most_elements(self.kernel, self.unrolled, HELD_BYTES // widest)
+        along = {loop for nest in self.nests for loop in nest}
+        loads = [load for load in self.kernel.find(Load) if load.variables & along]
+        widest = max([4, *(load.dtype.itemsize for load in loads)])
+        self.elements = self._room(HELD_BYTES // widest)
         self.lanes, misfit = vectors_along(self.kernel, self.nests, self.elements)
         if self.is_reused:
             # With 1024 threads each has 64 registers, too few to hold several arrays.
-            self.most_threads = 1024 if len(streams) <= 1 else 512
-        self.measures = extent_of(rows), misfit, *self.lengths
+            self.most_threads = 1024 if len(loads) <= 1 else 512
+        enough = IN_FLIGHT // (streamed_bytes(self.kernel, self.unrolled) or IN_FLIGHT)
+        self.fewer = min(self.elements, max(ceil_power(enough), self.elements // 2, self.lanes))
+        self.measures = self.teams, misfit, *self.lengths
 
     def arrange(self, *measures: int) -> tuple[Layout, Grid]:
         rows, misfit, *lengths = measures
@@ -180,7 +200,8 @@ class Rows(_Teams):
         if rows * length <= SMALL and length <= 4 * self.most_threads:
             layout = Layout()
         elif self.is_reused and min(lengths) and length <= self.elements * self.most_threads:
-            layout = Layout(lanes, self.elements // lanes, is_held=True)
+            held = self.fewer if length <= self.fewer * self.most_threads else self.elements
+            layout = Layout(lanes, held // lanes, is_held=True)
         else:
             layout = Layout(lanes, min(self.elements // lanes, COPIES if lanes > 1 else 2 * COPIES))
         wanted = ceil_divide(length, layout.lanes * layout.copies)
@@ -206,12 +227,12 @@ class Columns(_Teams):
 
     def __init__(self, kernel: Kernel, folds: Sequence[Fold], rows: Loops) -> None:
         super().__init__(kernel, folds, rows)
-        room = SHARED_BYTES // accumulator_bytes(folds)
+        room = SHARED_BYTES // (accumulator_bytes(folds) * trips(short_loops(kernel)))
         self.most_threads = min(THREADS, floor_power(room))
-        self.elements = most_elements(self.kernel, self.unrolled, 32)
+        self.elements = self._room(COPIES * SECTOR)
         most = min(self.elements, floor_power(room // self.most_threads))
-        self.lanes, misfit = vectors_along(self.kernel, [rows], most)
-        self.measures = extent_of(rows), misfit, *self.lengths
+        self.lanes, misfit = vectors_along(self.kernel, [self.rows], most)
+        self.measures = self.teams, misfit, *self.lengths
 
     def arrange(self, *measures: int) -> tuple[Layout, Grid]:
         columns, misfit, *lengths = measures
@@ -244,7 +265,7 @@ def teams_for(kernel: Kernel) -> Strategy | None:
         return None
     leader = max(folds, key=lambda fold: trips((*fold.variables, *fold.loops)))
     folds = [fold for fold in folds if fold.variables <= leader.variables]
-    if accumulator_bytes(folds) * WARP > SHARED_BYTES:
+    if accumulator_bytes(folds) * trips(short_loops(kernel)) * WARP > SHARED_BYTES:
         return None
     rows = tuple(loop for loop in kernel.loops if loop in leader.variables)
     if (nearest := across(leader)) is None:

@@ -1,0 +1,229 @@
+"""Scatters in parallel, with the bits that they would have in order.
+
+Entries that share a place are settled in one of three ways. Integers are combined by atomics, since
+their order cannot show. If the last entry wins, each first bids its position for its place.
+Otherwise the entries are sorted by place, and one thread takes each run of them in order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tarry.backends.cuda import accesses
+from tarry.backends.cuda.emitter import Axis, Emitter, points_of
+from tarry.backends.cuda.indices import linear
+from tarry.backends.cuda.points import Points
+from tarry.backends.cuda.strategy import Strategy, substituted, trips_over
+from tarry.codegen.builder import Value
+from tarry.core import sizes
+from tarry.core.dtypes import DType, bool_, int64, uint32, uint64
+from tarry.core.sizes import Size
+from tarry.ir import combiners, primitives
+from tarry.ir.combiners import Combiner
+from tarry.ir.literal import Literal
+from tarry.schedule.indexing import flatten_loops, trips, typical, variable, variables_of
+from tarry.schedule.kernel import (
+    Apply,
+    Constant,
+    Kernel,
+    Load,
+    Loops,
+    Position,
+    Ranking,
+    Read,
+    Scattered,
+    Store,
+    Term,
+)
+from tarry.schedule.launch import Array, Launch
+from tarry.schedule.loops import plan_loops
+
+# Entries that a thread takes in order sooner than more kernels could be launched.
+FEW_ENTRIES = 32
+# Elements in an entry that keep a GPU busy on their own.
+WIDE_ENTRY = 1 << 16
+# Places for each entry, beyond which clearing the bids costs more than a sort.
+SPARSEST_BIDS = 64
+_ATOMICS = {primitives.ADD: "Add", primitives.MAXIMUM: "Max", primitives.MINIMUM: "Min"}
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Scattered):
+    """Its combiner is one of `_ATOMICS`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen(Scattered):
+    """It is stored only where its second operand is true, which is once for each place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sorted(Scattered):
+    """Its second and third operands load the entries' keys, and the order that sorts those."""
+
+
+class _Keys(NamedTuple):
+    """A number below `count` for each entry, which is equal for entries that share a place."""
+
+    index: Size
+    count: Size
+
+
+def in_parallel(launch: Launch) -> list[Launch]:
+    """`launch`, or if it is a large scatter, launches that do it with independent threads."""
+    if not isinstance(launch.kernel.stores[0].value, Scattered):
+        return [launch]
+    kernel = plan_loops(launch.kernel)
+    (store,), (scattered,) = kernel.stores, kernel.find(Scattered)
+    entries = tuple(loop for loop in kernel.loops if loop in kernel.ordered)
+    within = tuple(loop for loop in kernel.loops if loop not in entries)
+    count, position = sizes.product(loop.extent for loop in entries), flatten_loops(entries)
+    if sizes.at_most(count, FEW_ENTRIES) or trips(within) >= WIDE_ENTRY:
+        return [launch]
+    (value, *looked_up), lookups = scattered.operands, scattered.lookups
+    keys = _keys(scattered, within, launch.arrays[store.slot].count)
+    first, second = len(launch.arrays), len(launch.arrays) + 1
+
+    def launches(kind: type[Scattered], extra: list[Term], *before: Kernel) -> list[Launch]:
+        operands = value, *extra, *looked_up
+        made = kind(value.dtype, operands, scattered.index, lookups, scattered.combiner)
+        last = Kernel(kernel.loops, (Store(store.slot, store.index, made),))
+        earlier = (launch._replace(kernel=each, arrays=arrays, base=None) for each in before)
+        return [*earlier, launch._replace(kernel=last, arrays=arrays)]
+
+    if _atomic_name(scattered.combiner, value.dtype):
+        arrays = launch.arrays
+        return launches(Atomic, [])
+
+    if scattered.combiner is None and typical(keys.count) <= SPARSEST_BIDS * typical(count):
+        arrays = (*launch.arrays, Array(keys.count, int64))
+        place, turn = variable("i0", keys.count), Position(int64, (), position, ())
+        clear = Kernel((place,), (Store(first, place, Constant(int64, (), Literal.of(0, int64))),))
+        # The latest entries bid first, so most others see that they have lost and need no atomic.
+        greatest = combiners.folding(primitives.MAXIMUM, int64)
+        bid = Atomic(int64, (turn, *looked_up), keys.index, lookups, greatest)
+        (highest,) = substituted([bid], {loop: loop.extent - 1 - loop for loop in entries})
+        winner = Load(int64, tuple(looked_up), keys.index, lookups, first)
+        wins = Apply(bool_, (winner, turn), primitives.EQUAL)
+        # If entries are empty then so may the array be, and there are no places to bid for.
+        once = sizes.minimum(sizes.product(loop.extent for loop in within), 1)
+        loops = entries if once == 1 else (variable("once", once), *entries)
+        return launches(Chosen, [wins], clear, Kernel(loops, (Store(first, position, highest),)))
+
+    dtype = uint32 if sizes.at_most(keys.count, 1 << 32) else uint64
+    arrays = (*launch.arrays, Array(count, dtype), Array(count, int64))
+    wide = Position(int64, tuple(looked_up), keys.index, lookups)
+    find = Kernel(entries, (Store(first, position, Apply(dtype, (wide,), primitives.CONVERT)),))
+    rank, entry = variable("i0", count), variable("k1", count)
+    ranking = Ranking(int64, (Load(dtype, (), entry, (), first),), (entry,))
+    sort = Kernel((rank,), (Store(second, rank, Read(int64, (ranking,), rank, ())),))
+    loads: list[Term] = [
+        Load(dtype, (), position, (), first),
+        Load(int64, (), position, (), second),
+    ]
+    return launches(Sorted, loads, find, sort)
+
+
+def _keys(scattered: Scattered, within: Loops, elements: Size) -> _Keys:
+    """The place of an entry's first element, over the largest stride that is known to divide it."""
+    index = sizes.substitute(scattered.index, dict.fromkeys(within, 0))
+    for _, stride in linear(index).strides:
+        if (quotient := sizes.exact_quotient(index, stride)) is not None:
+            return _Keys(quotient, elements // stride)
+    return _Keys(index, elements)
+
+
+def _atomic_name(combiner: Combiner | None, dtype: DType) -> str | None:
+    if not dtype.is_integer or dtype.bits < 32:
+        return None
+    found = (name for by, name in _ATOMICS.items() if combiner == combiners.folding(by, dtype))
+    return next(found, None)
+
+
+class Unordered(Points):
+    """For `Atomic` and `Chosen`, whose points are all independent."""
+
+    def __init__(self, kernel: Kernel, scattered: Scattered) -> None:
+        super().__init__(kernel, kernel.loops)
+        self.scattered = scattered
+
+    def body(self, emitter: Emitter) -> None:
+        scattered, slot = self.scattered, self.kernel.stores[0].slot
+        emitter.compute(scattered.operands)
+        points = points_of(emitter.axes(self.kernel.loops))
+        values = [emitter.at(scattered.operands[0], point) for point in points]
+        if isinstance(scattered, Chosen):
+            emitter.write(slot, scattered, points, values, only_if=scattered.operands[1])
+            return
+        name = _atomic_name(scattered.combiner, scattered.dtype)
+        for point, value in zip(points, values):
+            pointer, index = emitter.address(slot, scattered, point)
+            if name == "Add":
+                call = f"atomicAdd({pointer} + {index.name}, {accesses.to_bits(value).name});"
+            else:
+                # An extreme moves only one way, so even a stale value shows who cannot change it.
+                place = f"({value.dtype}*)({pointer} + {index.name})"
+                test = f"*{place} {'<' if name == 'Max' else '>'} {value.name}"
+                call = f"if ({test}) atomic{name}({place}, {value.name});"
+            emitter.guarded(point, call)
+
+
+class Runs(Points):
+    """For `Sorted`. The thread at the end of a run of equal keys does all of that run."""
+
+    def __init__(self, kernel: Kernel, scattered: Sorted) -> None:
+        _, keys, order, *_ = scattered.operands
+        assert isinstance(keys, Load) and isinstance(order, Load)
+        self.scattered, self.keys, self.order = scattered, keys, order
+        self.entries = tuple(loop for loop in kernel.loops if loop in variables_of(keys.index))
+        within = tuple(loop for loop in kernel.loops if loop not in self.entries)
+        self.rank = variable("rank", sizes.product(loop.extent for loop in self.entries))
+        super().__init__(kernel, (self.rank, *within))
+        self.independent, self.elements, self.vectors = within, 1, 1
+
+    def body(self, emitter: Emitter) -> None:
+        code, scattered, slot = emitter.code, self.scattered, self.kernel.stores[0].slot
+
+        def loaded(load: Load, index: Value) -> Value:
+            pointer = emitter.indices.pointer(load.slot, 0, load.dtype)
+            return accesses.load(code, pointer, index, load.dtype)
+
+        def key_at(rank: Value) -> Value:
+            return loaded(self.keys, loaded(self.order, rank))
+
+        def open_entry(rank: Value) -> list[dict[Axis, int]]:
+            emitter.open_flat(self.entries, [loaded(self.order, rank)])
+            emitter.compute([scattered.operands[0], *(term for _, term in scattered.looked_up)])
+            return points_of(emitter.axes(self.kernel.loops))
+
+        last = emitter.value(Position(int64, (), self.rank, ()))
+        key, following = key_at(last), last + 1
+        with code.block(f"if ({(following < emitter.count((self.rank,)).to(int64)).name})"):
+            code.line(f"if ({key_at(following).equals(key).name}) return;")
+        if (combiner := scattered.combiner) is None:
+            points = open_entry(last)
+            totals = [emitter.at(scattered.operands[0], point) for point in points]
+            emitter.write(slot, scattered, points, totals)
+            return
+
+        def gallop(first: Value, step: Value) -> tuple[Value, Value]:
+            is_in_run = (first >= step) & key_at((first - step).max(0)).equals(key)
+            return is_in_run.choose(first - step, first), is_in_run.choose(step * 2, step >> 1)
+
+        # With the run's length known, the loads of several entries can be in flight at once.
+        first, _ = code.repeat_while(lambda _, step: step > 0, gallop, [last, last.like(1)])
+        with emitter.scope():
+            cells = list(map(code.cell, emitter.load(slot, scattered, open_entry(last))))
+        with trips_over(emitter, first, following, last.like(1), is_unrolled=True) as rank:
+            for cell, point in zip(cells, open_entry(rank)):
+                value = emitter.at(scattered.operands[0], point)
+                cell.set(*emitter.combine(combiner, [cell.get()], [value]))
+        emitter.write(slot, scattered, open_entry(last), [cell.get() for cell in cells])
+
+
+def scatter_for(kernel: Kernel) -> Strategy | None:
+    scattered = kernel.stores[0].value
+    if isinstance(scattered, Sorted):
+        return Runs(kernel, scattered)
+    return Unordered(kernel, scattered) if isinstance(scattered, (Atomic, Chosen)) else None
