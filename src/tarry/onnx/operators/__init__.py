@@ -8,6 +8,7 @@ from tarry.onnx.operators import (  # noqa: F401
     control,
     convolution,
     creation,
+    detection,
     elementwise,
     indexing,
     losses,

@@ -82,19 +82,35 @@ def swish_gate(gate: Tensor, x: Tensor, /, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Gelu", 20, 20)
 def gelu(x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return ty.gelu(x, approximate)
+    if approximate == "none":
+        return ty.gelu(x)
+    # As a sigmoid, the tail keeps the digits that `1 + tanh` cancels.
+    wide = widened(x)
+    curve = ty.sigmoid((wide + wide * wide * wide * 0.044715) * math.sqrt(8 / math.pi))
+    return converted(wide * curve, x.dtype)
 
 
 @operator("GeGLU", 29, 29)
 def gelu_gate(
     gate: Tensor, x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none"
 ) -> Tensor:
-    return ty.gelu(gate, approximate) * x
+    return gelu(gate, approximate=approximate) * x
 
 
 @operator("Shrink", 9, 9)
 def shrink(x: Tensor, /, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return converted(ty.where(x < -lambd, x + bias, ty.where(x > lambd, x - bias, 0)), x.dtype)
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The peak's own 1 is left out of the sum, so a probability near 1 keeps its tiny logarithm."""
+    if is_always(x.shape[axis], 0):
+        return x
+    shifted = widened(x) - ty.max(x, axis=axis, keepdims=True)
+    peaks = converted(shifted == 0, shifted.dtype)
+    ties = ty.sum(peaks, axis=axis, keepdims=True) - 1
+    others = ty.sum(ty.exp(shifted) - peaks, axis=axis, keepdims=True)
+    return converted(shifted - ty.log1p(others + ties), x.dtype)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
@@ -118,7 +134,7 @@ def _enter_normaliser(name: str, function: Callable[[Tensor, int], Tensor]) -> N
 
 
 _enter_normaliser("Softmax", ty.softmax)
-_enter_normaliser("LogSoftmax", ty.log_softmax)
+_enter_normaliser("LogSoftmax", log_softmax)
 _enter_normaliser("Hardmax", _hardmax)
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import tarry as ty
 from tarry import Tensor, nn
+from tarry.onnx.interpreter import Subgraph
 from tarry.onnx.operators.common import (
     along,
     converted,
@@ -16,7 +17,7 @@ from tarry.onnx.operators.common import (
     widened,
 )
 from tarry.onnx.table import operator
-from tarry.onnx.values import dtype_of
+from tarry.onnx.values import Operand, dtype_of, tensor_of
 
 
 def _by_head(x: Tensor, heads: int | None, name: str) -> Tensor:
@@ -50,11 +51,21 @@ def _whole_mask(mask: Tensor | None, conditions: list[Tensor], keys: int) -> Ten
     return is_seen & mask if mask.dtype == ty.bool else ty.where(is_seen, mask, -ty.inf)
 
 
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, with each head repeated for the queries' heads that share it."""
+    return ty.repeat(x, query.shape[1] // x.shape[1], axis=1)
+
+
+def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    return query @ _for_each_head(key, query).mT * scale
+
+
 def _stages(
-    query: Tensor, key: Tensor, mask: Tensor | None, scale: float, softcap: float
+    query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, softcap: float
 ) -> list[Tensor]:
     """The scores as they are multiplied, capped, masked and normalised."""
-    raw = query @ ty.repeat(key, query.shape[1] // key.shape[1], axis=1).mT * scale
+    raw = _scores(query, key, scale)
     masked = capped = ty.tanh(raw / softcap) * softcap if softcap > 0 else raw
     if mask is not None:
         masked = ty.where(mask, capped, -ty.inf) if mask.dtype == ty.bool else capped + mask
@@ -107,12 +118,42 @@ def attention(
     is_double = softmax_precision is not None and dtype_of(softmax_precision) == ty.float64
     q, k, v = (converted(x, ty.float64) if is_double else widened(x) for x in (query, key, value))
     if softcap > 0 or outputs > 3:
-        stages = _stages(q, k, mask, q.shape[3] ** -0.5 if scale is None else scale, softcap)
-        result = stages[-1] @ ty.repeat(v, q.shape[1] // v.shape[1], axis=1)
+        stages = _stages(q, k, mask, scale, softcap)
+        result = stages[-1] @ _for_each_head(v, q)
         shown = [converted(stages[qk_matmul_output_mode], dtype)]
     else:
         result, shown = nn.scaled_dot_product_attention(q, k, v, mask, scale=scale), []
     return converted(_merged(result) if is_merged else result, dtype), key, value, *shown
+
+
+def _modified(x: Tensor, modifier: Subgraph | None) -> Tensor:
+    if modifier is None:
+        return x
+    (result,) = modifier(x)
+    if not isinstance(result, Operand) or result.shape != x.shape:
+        raise ty.ShapeError(f"a modifier must give one tensor of the shape {x.shape}")
+    return tensor_of(result)
+
+
+@operator("FlexAttention", 1, 1, "ai.onnx.preview")
+def flexible_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    /,
+    *,
+    prob_mod: Subgraph | None = None,
+    scale: float | None = None,
+    score_mod: Subgraph | None = None,
+    softmax_precision: int | None = None,
+) -> Tensor:
+    for name, each in (("Q", query), ("K", key), ("V", value)):
+        require_rank(name, each, 4)
+    scores = _scores(widened(query), widened(key), scale)
+    if softmax_precision is not None:
+        scores = converted(scores, dtype_of(softmax_precision))
+    weights = _modified(ty.softmax(_modified(scores, score_mod)), prob_mod)
+    return converted(weights @ _for_each_head(widened(value), query), query.dtype)
 
 
 @operator("RotaryEmbedding", 23, 23)

@@ -1,7 +1,7 @@
 """What several families of converters share.
 
 A size may be symbolic, and comparing one leaves a condition that every call has to meet. So
-converters choose by arithmetic where they can, and compare only to state a requirement.
+converters choose with arithmetic, `min` and `max` where they can, and compare only to require.
 """
 
 from __future__ import annotations
@@ -43,11 +43,6 @@ def require_rank(name: str, x: Tensor, *ranks: int) -> None:
 def is_always(size: Any, value: int) -> bool:
     """Whether a size is `value` in every call. Asking leaves no condition."""
     return not is_symbolic(size) and bool(size == value)
-
-
-def positive_part(size: int) -> int:
-    """`max(size, 0)`, which leaves a symbolic size free to have either sign."""
-    return (size + abs(size)) // 2
 
 
 def is_float(x: Tensor) -> bool:

@@ -8,7 +8,14 @@ from typing import Literal
 import tarry as ty
 from tarry import Tensor
 from tarry.onnx.operators import windows
-from tarry.onnx.operators.common import along, converted, require_count, require_rank, widened
+from tarry.onnx.operators.common import (
+    along,
+    converted,
+    is_always,
+    require_count,
+    require_rank,
+    widened,
+)
 from tarry.onnx.operators.sampling import sampled
 from tarry.onnx.operators.windows import AutoPad, Sweep
 from tarry.onnx.table import operator
@@ -98,6 +105,8 @@ def causal_conv(
     batch, channels, length = x.shape
     state = (batch, channels, (weight.shape[2] - 1) * dilation)
     past = ty.zeros(state, x.dtype) if past is None else ty.reshape(past, state)
+    if is_always(length, 0):
+        return x, past
     whole = ty.concat([past, x], axis=2)
     result = ty.conv(widened(whole), weight, bias, dilation=dilation, groups=int(channels))
     result = result if activation == "none" else ty.silu(result)

@@ -8,7 +8,6 @@ from tarry.onnx.operators.common import (
     axis_of,
     converted,
     positions,
-    positive_part,
     require_count,
     require_rank,
 )
@@ -35,7 +34,7 @@ def range_(start: Known, limit: Known, delta: Known, /, *, stash_type: int = 1) 
     if not ty.isdtype(start.dtype, "integral") or step == 0:
         return ty.arange(first, end, step, start.dtype)
     # A symbolic range may be empty in some calls and not in others.
-    count = positive_part(-((first - end) // step))  # type: ignore[arg-type]
+    count = max(-((first - end) // step), 0)  # type: ignore[arg-type]
     return converted(ty.arange(count) * step + first, start.dtype)
 
 

@@ -6,7 +6,8 @@ from typing import Literal
 
 import tarry as ty
 from tarry import Tensor
-from tarry.onnx.operators.common import converted, widened
+from tarry.onnx.operators.activations import log_softmax
+from tarry.onnx.operators.common import axis_of, converted, widened
 from tarry.onnx.table import operator
 
 Reduction = Literal["none", "sum", "mean"]
@@ -47,7 +48,7 @@ def cross_entropy(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    logs = ty.log_softmax(widened(scores), axis=1)
+    logs = log_softmax(widened(scores), axis_of(1, scores.ndim))
     loss = negative_log_likelihood(
         logs, labels, weights, ignore_index=ignore_index, reduction=reduction
     )

@@ -12,7 +12,6 @@ from tarry.onnx.operators.common import (
     axes_of,
     axis_of,
     is_always,
-    positive_part,
     require_count,
     require_rank,
     sliced,
@@ -136,7 +135,7 @@ def slice_(
     for axis, start, end, step in zip(axes, starts, ends, map(int, steps)):
         if step < 0 and (is_symbolic(start) or start < -1):
             # Going backwards from before the front gives the first element, and in Python none.
-            start = positive_part(start + x.shape[axis]) - x.shape[axis]
+            start = max(start, -x.shape[axis])
         is_endless = not is_symbolic(end) and (end if step > 0 else -end) >= _ENDLESS
         key[axis] = slice(start, None if is_endless else end, step)
     return x[(*key, ...)]
@@ -145,9 +144,9 @@ def slice_(
 def _cropped(x: Tensor, borders: list[tuple[int, int]]) -> Tensor:
     """`x` without what its negative borders take away."""
     for axis, (before, after) in enumerate(borders):
-        front, back = positive_part(-before), positive_part(-after)
+        front, back = max(-before, 0), max(-after, 0)
         if not (is_always(front, 0) and is_always(back, 0)):
-            x = sliced(x, axis, front, positive_part(x.shape[axis] - back))
+            x = sliced(x, axis, front, max(x.shape[axis] - back, 0))
     return x
 
 
@@ -165,7 +164,7 @@ def pad(
     require_count("pads", pads, 2 * len(axes))
     given = dict(zip(axes, zip(pads, pads[len(axes) :])))
     borders = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    widths = [(positive_part(before), positive_part(after)) for before, after in borders]
+    widths = [(max(before, 0), max(after, 0)) for before, after in borders]
     if not borders:
         return x
     if mode != "constant":
@@ -179,7 +178,7 @@ def center_crop_pad(x: Tensor, shape: list[int], /, *, axes: list[int] | None = 
     axes = axes_of(axes, x.ndim)
     require_count("shape", shape, len(axes))
     growths = [size - x.shape[axis] for axis, size in zip(axes, shape)]
-    befores = [positive_part(each) // 2 - positive_part(-each) // 2 for each in growths]
+    befores = [max(each, 0) // 2 - max(-each, 0) // 2 for each in growths]
     return pad(x, befores + [each - before for each, before in zip(growths, befores)], None, axes)
 
 

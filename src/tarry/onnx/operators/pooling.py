@@ -11,6 +11,7 @@ from tarry.onnx.operators import windows
 from tarry.onnx.operators.common import converted, extremes, require_count, widened
 from tarry.onnx.operators.windows import AutoPad, Sweep
 from tarry.onnx.table import operator
+from tarry.onnx.values import Unsupported
 
 
 def _rounds_up(ceil_mode: int, auto_pad: AutoPad) -> bool:
@@ -52,6 +53,12 @@ def max_pool(
     return (peaks,) if outputs == 1 else (peaks, _winners(x, peaks, sweeps, bool(storage_order)))
 
 
+def _refuse_overhang(x: Tensor, sweeps: list[Sweep]) -> None:
+    """Without `pads`, ONNX's reference counts what hangs over the end, unlike ONNX Runtime."""
+    if any((extent - sweep.span) % sweep.stride != 0 for sweep, extent in zip(sweeps, x.shape[2:])):
+        raise Unsupported("count_include_pad=1 and no pads, for a window that hangs over the end")
+
+
 @operator("AveragePool", 7, 22)
 def average_pool(
     x: Tensor,
@@ -66,6 +73,8 @@ def average_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     sweeps = windows.placed(x, windows.sweeps_of(kernel_shape, strides, dilations, pads), auto_pad)
+    if count_include_pad and not pads and _rounds_up(ceil_mode, auto_pad):
+        _refuse_overhang(x, sweeps)
 
     def averages(image: Tensor) -> Tensor:
         image, placement = windows.prepared(image, sweeps, 0)

@@ -16,7 +16,6 @@ from tarry.onnx.operators.common import (
     converted,
     is_always,
     is_float,
-    positive_part,
     require_count,
     widened,
 )
@@ -75,7 +74,7 @@ def _sources(axis: _Axis, transformation: Transformation) -> Tensor:
     """Where each new element lies among the old. One division of integers keeps ties exact."""
     old, new, up, down, start, end = axis
     steps = converted(ty.arange(new), ty.float64)
-    is_single, gaps = ty.full((), new) == 1, positive_part(new - 2) + 1
+    is_single, gaps = ty.full((), new) == 1, max(new - 1, 1)
     if transformation == "asymmetric":
         return steps * down / up
     if transformation == "align_corners":
@@ -145,7 +144,7 @@ def _filtered(x: Tensor, axis: int, pixels: Tensor, weights: Tensor) -> Tensor:
 def _is_unchanged(axis: _Axis, transformation: Transformation) -> bool:
     if transformation == "tf_crop_and_resize" and (axis.start, axis.end) != (0, 1):
         return False
-    return transformation != "tf_half_pixel_for_nn" and is_always(axis.up - axis.down, 0)
+    return is_always(axis.up - axis.down, 0)
 
 
 @operator("Resize", 11, 19)

@@ -14,7 +14,6 @@ from tarry.onnx.operators.common import (
     converted,
     is_float,
     positions,
-    positive_part,
     require_rank,
     widened,
 )
@@ -49,7 +48,7 @@ def _taps(point: Tensor, mode: Mode) -> list[tuple[Tensor, Tensor | float]]:
 def _reflected(pixel: Tensor, extent: int, align_corners: bool) -> Tensor:
     """Mirrored about the middles of the end pixels, or else about their outer edges."""
     if align_corners:
-        period = positive_part(2 * extent - 3) + 1
+        period = max(2 * extent - 2, 1)
         return ty.minimum(pixel % period, -pixel % period)
     return ty.minimum(pixel % (2 * extent), (-1 - pixel) % (2 * extent))
 
@@ -123,7 +122,7 @@ def affine_grid(theta: Tensor, size: list[int], /, *, align_corners: int = 0) ->
     for axis, extent in enumerate(size[2:]):
         steps = converted(positions(extent, 1 + axis, rank + 2), matrices.dtype)
         if align_corners:
-            units = 2 * steps / (positive_part(extent - 2) + 1) - 1
+            units = 2 * steps / max(extent - 1, 1) - 1
         else:
             units = (2 * steps + 1) / extent - 1
         grid = grid + matrices[..., rank - 1 - axis] * units

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import tarry as ty
 from tarry import Tensor
-from tarry.onnx.operators.common import positions, positive_part, require_count
+from tarry.onnx.operators.common import positions, require_count
 from tarry.onnx.values import is_symbolic
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -73,7 +73,7 @@ def _keeping_size(sweep: Sweep, extent: int) -> int:
     """The least padding that gives `ceil(extent / stride)` places."""
     if sweep.span == 1:
         return 0
-    return positive_part(sweep.span - 1 - (extent - 1) % sweep.stride)
+    return max(sweep.span - 1 - (extent - 1) % sweep.stride, 0)
 
 
 def has_fixed_borders(sweeps: list[Sweep]) -> bool:
