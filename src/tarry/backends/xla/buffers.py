@@ -108,13 +108,13 @@ class Layout:
 
 
 class XlaBuffer(DeviceBuffer):
-    __slots__ = ("jax_array", "layout")
+    __slots__ = ("_one_copy", "jax_array", "layout")
 
     def __init__(self, jax_array: Any, layout: Layout) -> None:
         # This and `release` are written out, since a step does them for every one of its tensors.
         self.jax_array, self.layout = jax_array, layout
         self.nbytes, self.is_owned = layout.nbytes, True
-        self.error = self.derived = self._owner = self._on_host = None
+        self.error = self.derived = self._owner = self._on_host = self._one_copy = None
 
     @property
     def sharding(self) -> Sharding | None:
@@ -126,7 +126,7 @@ class XlaBuffer(DeviceBuffer):
 
     def release(self, error: Exception) -> None:
         self.error, self.is_owned = error, False
-        self.jax_array = self.derived = self._on_host = None
+        self.jax_array = self.derived = self._on_host = self._one_copy = None
 
     def copy(self) -> XlaBuffer:
         counters.bytes_allocated += self.nbytes
@@ -136,8 +136,13 @@ class XlaBuffer(DeviceBuffer):
     def number(self, dtype: DType) -> Any:
         if self.layout.shape or self.layout.is_per_shard or dtype.is_narrow_float:
             return super().number(dtype)
-        # One device's copy is read in half the time that the whole array is.
-        return _fetched(self.jax_array.addressable_data(0)).item()
+        return _fetched(self.one_copy()).item()
+
+    def one_copy(self) -> Any:
+        """One device's copy of a 0-d value. Finding it takes longer than reading it does."""
+        if self._one_copy is None:
+            self._one_copy = self.jax_array.addressable_data(0)
+        return self._one_copy
 
     def local_tiles(self) -> list[tuple[int, Index, Any]]:
         """Each of this process's devices, its part, and the jax array that has that part first."""

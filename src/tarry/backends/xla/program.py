@@ -172,6 +172,8 @@ class Part:
         outputs = list(map(XlaBuffer, results, compilation.output_layouts))
         counters.kernels_run += 1
         counters.bytes_allocated += compilation.allocated_bytes
+        if not outputs[0].layout.array_shape:
+            outputs[0].one_copy()  # It is likely to be a loss, and about to be read.
         # Waiting puts a failure at the line that caused it, and makes `eval` mean what it says.
         # The results of one run become ready together.
         results[0].block_until_ready()
