@@ -1,6 +1,6 @@
 """A stand-in for cuBLASLt, written from its headers, which refuses whatever they leave in doubt.
 
-It shares no constant with the code under test. Device pointers are addresses of this process.
+It shares no constant with the code under test.
 """
 
 import ctypes
@@ -48,13 +48,12 @@ def require(condition, reason, status=INVALID_VALUE):
 class StandIn:
     """Takes the place of the loaded library.
 
-    `check(address, nbytes)` raises unless those bytes are device memory, and `enqueue(stream,
-    work)` runs `work` in the stream's order.
+    `memory(address, nbytes)` is the emulator's memory there, and raises if there is none.
+    `enqueue(stream, work)` runs `work` in the stream's order.
     """
 
-    def __init__(self, check=None, enqueue=None):
-        self.check = check or (lambda address, nbytes: None)
-        self.enqueue = enqueue or (lambda stream, work: work())
+    def __init__(self, memory, enqueue=lambda stream, work: work()):
+        self.memory, self.enqueue = memory, enqueue
         self.objects, self.serials = {}, itertools.count(1)
         self.algorithms, self.products, self.refusals = [], [], []
         handlers = {
@@ -165,41 +164,42 @@ class StandIn:
         require(workspace % 256 == 0, "a workspace that is not aligned to 256 bytes")
         for name, pointer in zip("abcd", (a, b, c, d)):
             require(pointer % getattr(preference, name) == 0, f"{name} is not aligned as promised")
-        views = [self.view(*each) for each in zip((a, b, c, d), layouts)]
-        self.check(workspace, workspace_bytes)
-        scratch = _bytes(workspace, workspace_bytes)
-        for written in (views[3], scratch):
-            others = [each for each in (*views[:2], views[3]) if each is not written]
-            require(not any(np.shares_memory(written, each) for each in others), "an overlap")
         scalar = ctypes.c_double if operation.scale == DOUBLE else ctypes.c_float
         scales = [scalar.from_address(each).value for each in (alpha, beta)]
         self.products.append(problem)
-        self.enqueue(stream, lambda: _compute(operation, preference, views, scales, scratch))
+
+        def work():
+            views, histories = zip(*map(self.view, (a, b, c, d), layouts))
+            scratch = self.memory(workspace, workspace_bytes)
+            for written in (views[3], scratch.data):
+                others = [each for each in (*views[:2], views[3]) if each is not written]
+                assert not any(np.shares_memory(written, each) for each in others), "an overlap"
+            for history in histories[: 3 if scales[1] else 2]:
+                assert history.all(), "cuBLASLt read what was never written"
+            scratch.forget()
+            _compute(operation, preference, views, scales)
+            histories[3][...] = 1
+
+        self.enqueue(stream, work)
 
     def view(self, pointer, layout):
-        """Element (row, column) of a matrix lies at `row + column * leading`."""
+        """The elements, and the histories of their bytes. A column's elements are neighbours."""
         dtype = np.dtype(DTYPES[layout.type])
-        shape = (layout.batch, layout.rows, layout.columns)
-        steps = (layout.stride, 1, layout.leading)
-        span = (1 + sum((n - 1) * step for n, step in zip(shape, steps))) * dtype.itemsize
-        require(pointer % dtype.itemsize == 0, "a pointer inside an element")
-        self.check(pointer, span)
-        bits = _bytes(pointer, span).view(f"u{dtype.itemsize}")
-        return as_strided(bits, shape, [step * dtype.itemsize for step in steps]).view(dtype)
+        shape = (layout.batch, layout.rows, layout.columns, dtype.itemsize)
+        steps = np.array([layout.stride, 1, layout.leading, 0]) * dtype.itemsize + [0, 0, 0, 1]
+        assert pointer % dtype.itemsize == 0, "a pointer inside an element"
+        data, history, _ = self.memory(pointer, 1 + int((np.array(shape) - 1) @ steps))
+        bits = as_strided(data.view(f"u{dtype.itemsize}"), shape[:3], steps[:3])
+        return bits.view(dtype), as_strided(history, shape, steps * history.itemsize)
 
 
-def _bytes(address, count):
-    return np.frombuffer((ctypes.c_char * count).from_address(address), np.uint8)
-
-
-def _compute(operation, preference, views, scales, scratch):
+def _compute(operation, preference, views, scales):
     (a, b, c, d), (alpha, beta) = views, scales
     wide = DTYPES[operation.scale]
     a, b = a.astype(wide), b.astype(wide)
     if operation.compute == TF32:
         a, b = ((each.view(np.uint32) & 0xFFFFE000).view(np.float32) for each in (a, b))
     a, b = a.mT if operation.transa else a, b.mT if operation.transb else b
-    scratch[:] = 0xFF
     with np.errstate(all="ignore"):
         total = a @ b
         if preference.schemes & (IN_PLACE | IN_OUTPUT_TYPE):

@@ -6,16 +6,14 @@ import ctypes
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 from tarry.backends.cuda import cublaslt
-from tarry.backends.cuda.cublaslt import Attribute, Status, load
-from tarry.backends.cuda.steps import VECTOR_BYTES, Address
+from tarry.backends.cuda.cublaslt import Attribute, Status
+from tarry.backends.cuda.library import Enqueue
 from tarry.core.dtypes import DType, bfloat16, float16, float32, float64
 from tarry.core.errors import EvaluationError
-
-__all__ = ["Blas", "Layout", "Multiplication", "Problem", "load"]
 
 DATA_TYPES = {
     float16: cublaslt.CUDA_R_16F,
@@ -23,9 +21,6 @@ DATA_TYPES = {
     float32: cublaslt.CUDA_R_32F,
     float64: cublaslt.CUDA_R_64F,
 }
-WORKSPACE_ALIGNMENT = 256
-# Problems whose descriptors and algorithm are kept. Each is about a kilobyte.
-REMEMBERED = 4096
 
 
 class Layout(NamedTuple):
@@ -48,64 +43,35 @@ class Problem(NamedTuple):
     batch: int
     tf32: bool
     workspace: int
-    """In bytes, with those that aligning it may cost."""
+    """In bytes."""
+    alignments: tuple[int, ...]
+    """Of the first elements of the left factor, the right one and the result."""
 
+    def prepare(self, ordinal: int) -> Enqueue:
+        return _Prepared(cublaslt.load(), ordinal, self).enqueue
 
-class Multiplication(NamedTuple):
-    """What a step may ask for in place of a call of a kernel."""
-
-    problem: Problem
-    addresses: tuple[Address, ...]
-    """Of the left factor, the right factor, the result and the workspace."""
-
-
-class Blas:
-    """cuBLASLt on the current device. Any number of threads may use it at once."""
-
-    def __init__(self, library: Any) -> None:
-        self._library, self._handle = library, ctypes.c_void_p()
-        _call(library, "cublasLtCreate", ctypes.byref(self._handle))
-        self._prepare = lru_cache(REMEMBERED)(
-            lambda problem, alignments: _Prepared(library, self._handle, problem, alignments)
+    def __str__(self) -> str:
+        left, right = (
+            f"{each.dtype}[{each.rows}, {each.columns}]{'.T' * is_transposed}"
+            for each, is_transposed in zip((self.left, self.right), self.transposes)
         )
-
-    def multiply(self, problem: Problem, pointers: Sequence[int], stream: int) -> None:
-        """Enqueue the product. It neither allocates nor waits, so a graph may capture it."""
-        left, right, result, workspace = pointers
-        prepared = self._prepare(problem, tuple(map(_alignment, pointers, problem[:3])))
-        one, zero = map(ctypes.byref, prepared.scales)
-        left_layout, right_layout, result_layout = prepared.layouts
-        _call(
-            self._library,
-            "cublasLtMatmul",
-            self._handle,
-            prepared.operation,
-            *(one, left, left_layout, right, right_layout),
-            *(zero, result, result_layout, result, result_layout),
-            ctypes.byref(prepared.choice.algo),
-            workspace + -workspace % WORKSPACE_ALIGNMENT,
-            problem.workspace - WORKSPACE_ALIGNMENT,
-            stream,
-        )
+        return f"cuBLASLt, column-major: {self.batch} x {left} @ {right} to {self.result.dtype}"
 
 
-def _alignment(pointer: int, layout: Layout) -> int:
-    """What every column of every matrix is aligned to.
-
-    It stops at what all of Tarry's arrays have, or the algorithm, and with it the result's last
-    bits, would depend on where the allocator happened to put them.
-    """
-    size = layout.dtype.itemsize
-    return math.gcd(VECTOR_BYTES, pointer, layout.leading * size, layout.batch_stride * size)
+@cache
+def _handle(library: Any, ordinal: int) -> ctypes.c_void_p:
+    """It belongs to the GPU whose context is current, and lasts as long as the process."""
+    made = ctypes.c_void_p()
+    _call(library, "cublasLtCreate", ctypes.byref(made))
+    return made
 
 
 class _Prepared:
     """The descriptors of one problem, and the algorithm that the library prefers for it."""
 
-    def __init__(
-        self, library: Any, handle: ctypes.c_void_p, problem: Problem, alignments: tuple[int, ...]
-    ) -> None:
-        self._library = library
+    def __init__(self, library: Any, ordinal: int, problem: Problem) -> None:
+        self._library, self._handle = library, _handle(library, ordinal)
+        self._workspace = problem.workspace
         is_double = problem.result.dtype is float64
         self.scales = [(ctypes.c_double if is_double else ctypes.c_float)(x) for x in (1, 0)]
         self.operation = self._operation(problem, is_double)
@@ -114,8 +80,8 @@ class _Prepared:
         _call(
             library,
             "cublasLtMatmulAlgoGetHeuristic",
-            *(handle, self.operation, *self.layouts, self.layouts[-1]),
-            self._preference(problem, alignments),
+            *(self._handle, self.operation, *self.layouts, self.layouts[-1]),
+            self._preference(problem),
             *(1, ctypes.byref(self.choice), ctypes.byref(found)),
         )
         if found.value == 0 or self.choice.state != Status.SUCCESS:
@@ -124,6 +90,19 @@ class _Prepared:
                 f"cuBLASLt has no algorithm for a {problem.left.dtype} product with a result of "
                 f"{problem.batch} x {result.columns} x {result.rows} on this GPU"
             )
+
+    def enqueue(self, stream: int, addresses: Sequence[int]) -> None:
+        left, right, result, workspace = addresses
+        one, zero = map(ctypes.byref, self.scales)
+        left_layout, right_layout, result_layout = self.layouts
+        _call(
+            self._library,
+            "cublasLtMatmul",
+            *(self._handle, self.operation),
+            *(one, left, left_layout, right, right_layout),
+            *(zero, result, result_layout, result, result_layout),
+            *(ctypes.byref(self.choice.algo), workspace, self._workspace, stream),
+        )
 
     def _operation(self, problem: Problem, is_double: bool) -> ctypes.c_void_p:
         if is_double:
@@ -149,12 +128,13 @@ class _Prepared:
         }
         return self._descriptor("MatrixLayout", arguments, settings)
 
-    def _preference(self, problem: Problem, alignments: tuple[int, ...]) -> ctypes.c_void_p:
-        left, right, result = alignments
+    def _preference(self, problem: Problem) -> ctypes.c_void_p:
+        left, right, result = (
+            math.gcd(start, each.dtype.itemsize * math.gcd(each.leading, each.batch_stride))
+            for start, each in zip(problem.alignments, problem[:3])
+        )
         settings = {
-            cublaslt.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: (
-                problem.workspace - WORKSPACE_ALIGNMENT
-            ),
+            cublaslt.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: problem.workspace,
             # The other ways to split the depth round their partial sums to the result's dtype.
             cublaslt.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: (
                 cublaslt.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
@@ -169,7 +149,7 @@ class _Prepared:
     def _descriptor(
         self, kind: str, arguments: Sequence[int], settings: Mapping[Attribute, int]
     ) -> ctypes.c_void_p:
-        """A descriptor that lives as long as this object, which a thread holds during its call."""
+        """A descriptor that lives as long as this object does."""
         library, made = self._library, ctypes.c_void_p()
         _call(library, f"cublasLt{kind}Create", ctypes.byref(made), *arguments)
         weakref.finalize(self, _call, library, f"cublasLt{kind}Destroy", made).atexit = False
@@ -182,7 +162,8 @@ class _Prepared:
 
 def _call(library: Any, name: str, *arguments: object) -> None:
     status = getattr(library, name)(*arguments)
+    if status == Status.ALLOC_FAILED:
+        raise MemoryError(f"the GPU is out of memory, in {name}")
     if status != Status.SUCCESS:
         names = {int(each): f"CUBLAS_STATUS_{each.name}" for each in Status}
-        advice = ": the GPU is out of memory" if status == Status.ALLOC_FAILED else ""
-        raise EvaluationError(f"{name} failed with {names.get(status, status)}{advice}")
+        raise EvaluationError(f"{name} failed with {names.get(status, status)}")

@@ -5,13 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tarry.backends.cuda.generated import generate
+from tarry.backends.cuda.claims import join_chains, lower
+from tarry.backends.cuda.scatters import in_parallel
 from tarry.backends.cuda.steps import WORKSPACE, Step, Target
 from tarry.core import sizes
 from tarry.ir.graph import Graph
 from tarry.schedule.launch import Array, Launch
 from tarry.schedule.memory import MemoryPlan, Place, plan_memory
 from tarry.schedule.scheduler import draft
+
+# What cuBLASLt asks for.
+WORKSPACE_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,14 @@ def plan_program(graph: Graph, donated: frozenset[int], fuse: bool, target: Targ
     """Steps that compute `graph`, and may overwrite the inputs in `donated` as they do."""
     launches, inputs, outputs, kept = draft(graph, donated, fuse, has_strips=False)
     steps: list[Step] = []
-    for launch in launches:
-        for each in _claim(launch, target):
-            steps += generate(each, target) if isinstance(each, Launch) else [each]
+    for whole in join_chains(launches, kept, target):
+        if isinstance(whole, Launch):
+            steps += [step for launch in in_parallel(whole) for step in lower(launch, target)]
+        else:
+            steps.append(whole)
     memory = plan_memory([step.launch for step in steps], inputs, outputs, kept)
     workspace = reduce(sizes.maximum, {step.workspace: None for step in steps}, 0)
-    places = memory.places | {WORKSPACE: Place("arena", 0, memory.arena)}
-    memory = replace(memory, places=places, arena=memory.arena + workspace)
+    start = sizes.ceil_divide(memory.arena, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    places = memory.places | {WORKSPACE: Place("arena", 0, start)}
+    memory = replace(memory, places=places, arena=start + workspace)
     return Planned(tuple(steps), memory, outputs)
-
-
-def _claim(launch: Launch, target: Target) -> list[Launch | Step]:
-    return [launch]
