@@ -3,6 +3,7 @@ import pytest
 
 import tarry as ty
 from tarry.cli import main
+from tests.onnx.models import parsed
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +69,19 @@ def test_a_mistake_is_one_message(arguments, message, capsys):
     np.save("long.npy", np.arange(9))
     assert main(["run", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_it_shows_and_runs_an_onnx_model(tmp_path, capsys):
+    text = "g (int64[n] x, int64 k, int64 shift) => (int64[n] file) {"
+    model = parsed(text + "scaled = Mul(x, k) file = Add(scaled, shift) }", shift=1)
+    (tmp_path / "m.ONNX").write_bytes(model.SerializeToString())
+    assert main(["run", "m.ONNX"]) == 0
+    assert capsys.readouterr().out == (
+        "input x: int64[n]\ninput k: int64[]\noutput file: int64[n]\n"
+    )
+    assert main(["run", "m.ONNX", "k=2", "x.npy"]) == 0
+    assert capsys.readouterr().out == "file: int64[3]\n[1, 3, 5]\n"
+    assert main(["run", "m.ONNX", "x.npy", "2", "shift=0", "-o", "out.npz", "--device=cpu"]) == 0
+    assert np.load("out.npz")["file"].tolist() == [0, 2, 4]
+    assert main(["run", "m.ONNX", "x.npy", "2.5"]) == 1
+    assert "input 'k' holds float32" in capsys.readouterr().err

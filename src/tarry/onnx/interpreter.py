@@ -37,8 +37,20 @@ class Run:
     checks_indices: bool = False
     """Whether each node that may index is computed at once, to find the one that is at fault."""
     inner_nodes: int = 0
+    is_at_limit: bool = False
     decided: dict[int, Tensor] = field(default_factory=dict)
     """By identity, the tensors that depend on nothing but constants and shapes."""
+
+    def admit(self, graph: Graph, depth: int) -> None:
+        """Count a subgraph or a function's body. Once a limit is reached, no more are entered."""
+        if self.is_at_limit:
+            raise _Abandoned
+        self.inner_nodes += len(graph.nodes)
+        self.is_at_limit = depth > MAX_NESTING or self.inner_nodes > MAX_INNER_NODES
+        if depth > MAX_NESTING:
+            raise Unsupported(f"functions or subgraphs that nest more than {MAX_NESTING} deep")
+        if self.is_at_limit:
+            raise Unsupported(f"loops and functions that come to over {MAX_INNER_NODES:,} nodes")
 
     def results(self, graph: Graph, inputs: Mapping[str, Value]) -> list[Value]:
         try:
@@ -78,11 +90,8 @@ class Scope:
     depth: int
 
     def evaluate(self, graph: Graph, inputs: Mapping[str, Value]) -> list[Value]:
-        if self.depth > MAX_NESTING:
-            raise Unsupported(f"functions or subgraphs that nest more than {MAX_NESTING} deep")
-        self.run.inner_nodes += len(graph.nodes) if self.depth else 0
-        if self.run.inner_nodes > MAX_INNER_NODES:
-            raise Unsupported(f"loops and functions that come to over {MAX_INNER_NODES:,} nodes")
+        if self.depth:
+            self.run.admit(graph, self.depth)
         values = self.values.maps[0]
         values.update(graph.constants)
         values.update(inputs)

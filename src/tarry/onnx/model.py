@@ -15,7 +15,7 @@ import tarry.onnx.operators
 from tarry import Tensor
 from tarry.onnx import files
 from tarry.onnx.graph import Functions, Graph
-from tarry.onnx.inputs import Inputs, described
+from tarry.onnx.inputs import Inputs, described, for_one_item
 from tarry.onnx.interpreter import Run
 from tarry.onnx.reading import read_model
 from tarry.onnx.survey import survey
@@ -27,8 +27,8 @@ Results = dict[str, Any]
 class Model:
     """An ONNX model as a function from named inputs to a dict of its outputs.
 
-    It is compiled once for all sizes. A call that this program cannot serve, such as one with an
-    empty input, goes to the first of these that can:
+    It is compiled for all sizes as it is loaded. A call that this does not serve, such as one with
+    an empty input, goes to the first of these that can:
 
     1. a program whose sizes are symbols, with guards on what it assumes of them;
     2. a program for those very sizes, if Python has to see what follows from them;
@@ -39,13 +39,16 @@ class Model:
         self._graph, self._functions, self._device = graph, functions, device
         self._inputs = Inputs(graph, device)
         self._gaps = survey(graph, functions)
-        self._general = self._last = self._compiled_for_all_sizes()
+        self._declared = self._compiled_for_all_sizes()
         if self._gaps:
             raise self._gaps.error()
         self._guarded: list[Callable[[Mapping[str, Any]], Results]] = [
             ty.compile(lambda given: self._record(given)),
             ty.compile(lambda given: self._record(given, fixes_sizes=True)),
         ]
+        # For each choice of inputs to give, how many of those have failed to trace.
+        self._failures: dict[frozenset[str], int] = {}
+        self._last: Any = self._declared[-1] if self._declared else None
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -80,18 +83,20 @@ class Model:
             raise
 
     def _run(self, given: dict[str, Any]) -> Results:
-        if self._general is not None and len(given) == len(self._inputs.free):
-            # The inputs are as declared, so this means that their sizes break an assumption.
+        program: Callable[..., Results]
+        for program in self._declared if len(given) == len(self._inputs.free) else ():
+            # The inputs are as the model declares, so this means only that their sizes do not suit.
             with contextlib.suppress(ty.ShapeError):
-                self._last = self._general
-                return self._general(*given.values())  # type: ignore[no-any-return]
-        for place, program in enumerate(programs := self._guarded):
-            try:
                 self._last = program
+                return program(*given.values())
+        names = frozenset(given)
+        for place in range(self._failures.get(names, 0), len(self._guarded)):
+            try:
+                self._last = program = self._guarded[place]
                 with ty.options(device=self._device):
                     return program(given)
             except ty.TraceError:
-                self._guarded = programs[place + 1 :]
+                self._failures[names] = place + 1
         self._last = None
         results = self._record(given)
         ty.eval(results)
@@ -101,23 +106,31 @@ class Model:
         """What `ty.explain` shows."""
         return self._last and self._last._last_program()
 
-    def _compiled_for_all_sizes(self) -> Any:
+    def _compiled_for_all_sizes(self) -> list[ty.Executable]:
         try:
             infos = self._inputs.infos()
         except Unsupported:
-            return None  # It is among the gaps.
+            return []  # It is among the gaps.
         if infos is None:
-            return None
+            return []
+        # Kernels that are planned for a batch take twice as long as they need to over one item.
+        has_weights = not all(each.is_small for each in self._graph.constants.values())
+        single = for_one_item(infos) if has_weights else None
+        general = self._compiled(infos)
+        return [*self._compiled(single), *general] if single and general else general
+
+    def _compiled(self, infos: list[ty.InputInfo]) -> list[ty.Executable]:
+        """A program for these inputs, or none if no one program serves them."""
         names = list(self._inputs.free)
         try:
             with ty.options(device=self._device):
-                return ty.compile(lambda *given: self._record(dict(zip(names, given))), args=infos)
+                return [ty.compile(lambda *x: self._record(dict(zip(names, x))), args=infos)]
         except ty.TraceError:
-            return None
+            return []
         except (ty.ShapeError, ty.IndexingError):
-            # It may hold at some sizes, as a Squeeze of an axis that is declared by name does.
-            if any(isinstance(axis, ty.Dim) for info in infos for axis in info.shape):
-                return None
+            # The fault may lie in what was assumed of a size, and then a call need not meet it.
+            if self._inputs.has_open_sizes:
+                return []
             raise
 
     def _record(self, given: Mapping[str, Any], **manner: Any) -> Results:

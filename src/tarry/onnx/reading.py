@@ -61,11 +61,15 @@ class Reader:
         self._opsets, self._path = opsets, path
 
     def graph(self, graph: onnx.GraphProto) -> Graph:
-        constants = {_text(each.name): self.tensor(each) for each in graph.initializer}
+        nodes = list(map(self.node, graph.node))
+        factors = _right_factors(nodes)
+        constants = {
+            _text(each.name): self.tensor(each, each.name in factors) for each in graph.initializer
+        }
         for each in graph.sparse_initializer:
             constants[_text(each.values.name)] = self.sparse_tensor(each)
         inputs, outputs = list(map(_port, graph.input)), list(map(_port, graph.output))
-        return Graph(inputs, outputs, constants, list(map(self.node, graph.node)))
+        return Graph(inputs, outputs, constants, nodes)
 
     def function(self, function: onnx.FunctionProto) -> Function:
         reader = Reader({**self._opsets, **opsets_of(function.opset_import)}, self._path)
@@ -118,8 +122,8 @@ class Reader:
                 return _port(onnx.ValueInfoProto(type=value))
         return value
 
-    def tensor(self, tensor: TensorProto) -> Known:
-        return Known.stored(self._array(tensor), tensor.data_type)
+    def tensor(self, tensor: TensorProto, by_columns: bool = False) -> Known:
+        return Known.stored(self._array(tensor), tensor.data_type, by_columns)
 
     def sparse_tensor(self, sparse: onnx.SparseTensorProto) -> Known:
         name, shape = sparse.values.name, tuple(sparse.dims)
@@ -151,6 +155,20 @@ class Reader:
             raise
         except (TypeError, ValueError) as error:
             raise ty.FileError(f"the data of {tensor.name!r} is damaged: {error}") from None
+
+
+def _right_factors(nodes: list[Node]) -> set[str]:
+    """The values that serve only as the right factors of products.
+
+    They are stored by columns, as `nn.Linear` has its weights: a product with few rows is fastest
+    when the weights of each output lie together.
+    """
+    factors, others = set[str](), set[str]()
+    for node in nodes:
+        is_product = node.operator in ("MatMul", "Gemm") and not node.attributes.get("transB")
+        for place, name in enumerate(node.inputs):
+            (factors if is_product and place == 1 else others).add(name)
+    return factors - others
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextvars
 import math
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
 
 import tarry as ty
 from tarry import Tensor
+
+Result = TypeVar("Result")
 
 # The most elements that shape arithmetic works on. A larger constant is a weight.
 SMALL = 128
@@ -41,6 +44,10 @@ _DTYPES: dict[int, ty.DType] = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
+# Several times as fast as NumPy's copy of a transposed matrix.
+_row_major: Callable[[Any], Tensor] = ty.compile(Tensor.copy)
+
+
 class Unsupported(Exception):
     """Something valid that is not implemented, named by a phrase such as "mode='cubic'"."""
 
@@ -66,25 +73,31 @@ def is_symbolic(number: Any) -> bool:
     return not isinstance(number, np.generic) and type(number) not in (bool, int, float)
 
 
+def _outside_traces(function: Callable[[], Result]) -> Result:
+    return contextvars.Context().run(function)
+
+
 class Known:
     """A value that is known on import: a constant, or a few numbers worked out from sizes.
 
     In the second case `array` holds objects, some of which are symbolic.
     """
 
-    __slots__ = ("_held", "code")
+    __slots__ = ("_forms", "_held", "code")
 
     def __init__(self, array: Any, code: int | None = None) -> None:
         self._held: np.ndarray[Any, Any] | Tensor = np.asarray(array)
         self.code = code or onnx.helper.np_dtype_to_tensor_dtype(self._held.dtype)
         """ONNX's element type, which need not be one that Tarry has."""
+        self._forms: dict[Callable[[Known], Any], Known] = {}
 
     @staticmethod
-    def stored(array: np.ndarray[Any, Any], code: int) -> Known:
+    def stored(array: np.ndarray[Any, Any], code: int, by_columns: bool = False) -> Known:
         """One of a model's constants. A weight is kept once, as a tensor that all traces read."""
         known = Known(array, code)
         if array.size > SMALL and code in _DTYPES:
-            known._held = ty.asarray(array).eval()
+            is_turned = by_columns and array.ndim == 2
+            known._held = _row_major(array.T).T if is_turned else ty.asarray(array).eval()
         return known
 
     @staticmethod
@@ -97,9 +110,8 @@ class Known:
     @property
     def array(self) -> np.ndarray[Any, Any]:
         if isinstance(self._held, Tensor):
-            # A trace takes a tensor from outside for one that may change, and nothing writes to
-            # this one. An empty context is outside any trace.
-            return contextvars.Context().run(self._held.numpy)
+            # A trace would not read a tensor from outside, which may change. This one never does.
+            return _outside_traces(self._held.numpy)
         return self._held
 
     @property
@@ -121,6 +133,19 @@ class Known:
     @property
     def dtype(self) -> ty.DType:
         return dtype_of(self.code)
+
+    def as_made_by(self, make: Callable[[Known], np.ndarray[Any, Any]]) -> Tensor:
+        """A constant in another form, which is made once and shared by every trace."""
+        if make not in self._forms:
+            array = make(self)
+            code, device = Known(array).code, ty.empty(0).device
+
+            def store() -> Known:
+                with ty.options(device=device):
+                    return Known.stored(array, code)
+
+            self._forms[make] = _outside_traces(store)
+        return self._forms[make].tensor()
 
     def numbers(self) -> list[Any]:
         """The elements in row-major order, as Python has them."""
