@@ -183,3 +183,12 @@ def test_split_takes_sections_or_cut_points_on_any_axis():
     for given, message in ((4, "4 equal sections"), ([3, 1], "do not ascend"), (0, "0 sections")):
         with pytest.raises(ValueError, match=message):
             ty.split(x, given, axis=1)
+
+
+def test_windows_slide_along_a_declared_size():
+    windows = ty.compile(
+        lambda x: ty.sliding_window_view(x, 3) + 0, args=[ty.InputInfo((ty.Dim("n"),), ty.int64)]
+    )
+    assert windows(ty.arange(4)).tolist() == [[0, 1, 2], [1, 2, 3]]
+    with pytest.raises(ty.ShapeError):
+        windows(ty.arange(2))

@@ -189,7 +189,7 @@ def sliding_window_view(x: Tensor, /, window_shape: ShapeLike, axis: Axes = None
     made = x[...]
     for along, window in zip(axes, windows):
         old, rank = made._shape, made.ndim
-        if guards.less(old[along], window):
+        if not guards.at_most(window, old[along]):
             raise _refuse(
                 f"a window of {sizes.hint(window)} does not fit in axis {along} of shape "
                 f"{static(old)}",
