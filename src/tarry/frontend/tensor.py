@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -18,11 +18,11 @@ from tarry.core.errors import ArgumentError, DTypeError
 from tarry.core.sizes import Shape
 from tarry.core.source import Source, is_method_call
 from tarry.frontend import suggestions
-from tarry.frontend.replay import replayed, replayed_operator
+from tarry.frontend.operators import Operators
+from tarry.frontend.replay import replayed
 from tarry.frontend.storage import Storage, refuse_if_differentiated
 from tarry.frontend.symbolic import exposed
 from tarry.frontend.views import View, inverse
-from tarry.ir import primitives
 
 if TYPE_CHECKING:
     from tarry.core.mesh import Sharding
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
-class Tensor:
+class Tensor(Operators):
     """An array whose values are computed when they are needed. It copies `data`.
 
     >>> x = ty.Tensor([[1, 2], [3, 4]], dtype=ty.float32, name="x")
@@ -411,227 +411,6 @@ class Tensor:
     ) -> Any:
         return exchange.call_function(function, types, args, keywords)
 
-    @replayed_operator
-    def __add__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.ADD, arithmetic.add, self, other)
-
-    @replayed_operator
-    def __radd__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.ADD, arithmetic.add, other, self)
-
-    @replayed
-    def __iadd__(self, other: Operand) -> Tensor:
-        return _in_place(arithmetic.add, self, other)
-
-    @replayed_operator
-    def __sub__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.SUBTRACT, arithmetic.subtract, self, other)
-
-    @replayed_operator
-    def __rsub__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.SUBTRACT, arithmetic.subtract, other, self)
-
-    @replayed
-    def __isub__(self, other: Operand) -> Tensor:
-        return _in_place(arithmetic.subtract, self, other)
-
-    @replayed_operator
-    def __mul__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.MULTIPLY, arithmetic.multiply, self, other)
-
-    @replayed_operator
-    def __rmul__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.MULTIPLY, arithmetic.multiply, other, self)
-
-    @replayed
-    def __imul__(self, other: Operand) -> Tensor:
-        return _in_place(arithmetic.multiply, self, other)
-
-    @replayed_operator
-    def __truediv__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.DIVIDE, arithmetic.divide, self, other)
-
-    @replayed_operator
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return _quickly(primitives.DIVIDE, arithmetic.divide, other, self)
-
-    @replayed
-    def __itruediv__(self, other: Operand) -> Tensor:
-        return _in_place(arithmetic.divide, self, other)
-
-    @replayed_operator
-    def __floordiv__(self, other: Operand) -> Tensor:
-        return _operator(arithmetic.floor_divide, self, other)
-
-    @replayed_operator
-    def __rfloordiv__(self, other: Operand) -> Tensor:
-        return _operator(arithmetic.floor_divide, other, self)
-
-    @replayed
-    def __ifloordiv__(self, other: Operand) -> Tensor:
-        return _in_place(arithmetic.floor_divide, self, other)
-
-    @replayed_operator
-    def __mod__(self, other: Operand) -> Tensor:
-        return _operator(arithmetic.remainder, self, other)
-
-    @replayed_operator
-    def __rmod__(self, other: Operand) -> Tensor:
-        return _operator(arithmetic.remainder, other, self)
-
-    @replayed
-    def __imod__(self, other: Operand) -> Tensor:
-        return _in_place(arithmetic.remainder, self, other)
-
-    def __divmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
-        return self.__rfloordiv__(other), self.__rmod__(other)
-
-    @replayed_operator
-    def __pow__(self, other: Operand) -> Tensor:
-        return _operator(arithmetic.pow, self, other)
-
-    @replayed_operator
-    def __rpow__(self, other: Operand) -> Tensor:
-        return _operator(arithmetic.pow, other, self)
-
-    @replayed
-    def __ipow__(self, other: Operand) -> Tensor:
-        return _in_place(arithmetic.pow, self, other)
-
-    @replayed_operator
-    def __matmul__(self, other: Operand) -> Tensor:
-        return _operator(linear_algebra.matmul, self, other)
-
-    @replayed_operator
-    def __rmatmul__(self, other: Operand) -> Tensor:
-        return _operator(linear_algebra.matmul, other, self)
-
-    @replayed
-    def __imatmul__(self, other: Operand) -> Tensor:
-        return _in_place(linear_algebra.matmul, self, other)
-
-    @replayed_operator
-    def __and__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_and, self, other)
-
-    @replayed_operator
-    def __rand__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_and, other, self)
-
-    @replayed
-    def __iand__(self, other: Operand) -> Tensor:
-        return _in_place(logic.bitwise_and, self, other)
-
-    @replayed_operator
-    def __or__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_or, self, other)
-
-    @replayed_operator
-    def __ror__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_or, other, self)
-
-    @replayed
-    def __ior__(self, other: Operand) -> Tensor:
-        return _in_place(logic.bitwise_or, self, other)
-
-    @replayed_operator
-    def __xor__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_xor, self, other)
-
-    @replayed_operator
-    def __rxor__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_xor, other, self)
-
-    @replayed
-    def __ixor__(self, other: Operand) -> Tensor:
-        return _in_place(logic.bitwise_xor, self, other)
-
-    @replayed_operator
-    def __lshift__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_left_shift, self, other)
-
-    @replayed_operator
-    def __rlshift__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_left_shift, other, self)
-
-    @replayed
-    def __ilshift__(self, other: Operand) -> Tensor:
-        return _in_place(logic.bitwise_left_shift, self, other)
-
-    @replayed_operator
-    def __rshift__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_right_shift, self, other)
-
-    @replayed_operator
-    def __rrshift__(self, other: Operand) -> Tensor:
-        return _operator(logic.bitwise_right_shift, other, self)
-
-    @replayed
-    def __irshift__(self, other: Operand) -> Tensor:
-        return _in_place(logic.bitwise_right_shift, self, other)
-
-    @replayed_operator
-    def __lt__(self, other: Operand) -> Tensor:
-        return _operator(logic.less, self, other)
-
-    @replayed_operator
-    def __le__(self, other: Operand) -> Tensor:
-        return _operator(logic.less_equal, self, other)
-
-    @replayed_operator
-    def __gt__(self, other: Operand) -> Tensor:
-        return _operator(logic.greater, self, other)
-
-    @replayed_operator
-    def __ge__(self, other: Operand) -> Tensor:
-        return _operator(logic.greater_equal, self, other)
-
-    @replayed_operator
-    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return _operator(logic.equal, self, other)
-
-    @replayed_operator
-    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return _operator(logic.not_equal, self, other)
-
-    @replayed
-    def __neg__(self) -> Tensor:
-        return arithmetic.negative(self)
-
-    def __pos__(self) -> Tensor:
-        return arithmetic.positive(self)
-
-    def __abs__(self) -> Tensor:
-        return arithmetic.abs(self)
-
-    def __invert__(self) -> Tensor:
-        return logic.bitwise_invert(self)
-
-
-_OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple, range)
-
-
-def _operator(operation: Callable[..., Tensor], left: Any, right: Any) -> Tensor:
-    if isinstance(left, _OPERANDS) and isinstance(right, _OPERANDS):
-        return operation(left, right)
-    foreign = right if isinstance(left, Tensor) else left
-    if hasattr(foreign, "__dlpack__"):
-        # Left to Python, `==` would be False, and `+` would fail for "Tensor and Tensor".
-        raise DTypeError(
-            f"cannot combine a tensor with a {importing.full_name(foreign)}: "
-            "convert that with ty.asarray or ty.from_dlpack"
-        )
-    return cast(Tensor, NotImplemented)
-
-
-def _in_place(operation: Callable[..., Tensor], x: Tensor, other: Any) -> Tensor:
-    if 0 in x._shape:  # As `out=`, it would be resized.
-        return mapping.deliver(operation(x, other), x, resizes=False)
-    return operation(x, other, out=x)
-
 
 def _corrected(ddof: float, options: dict[str, Any]) -> dict[str, Any]:
     if ddof != 0 and "correction" in options:
@@ -644,13 +423,6 @@ def _widened(x: Tensor, dtype: DType) -> Tensor:
     return x.astype(dtype).stored_as(x.dtype)
 
 
-def _quickly(
-    primitive: primitives.Primitive, operation: Callable[..., Tensor], left: Any, right: Any
-) -> Tensor:
-    made = mapping.quick(primitive, left, right)
-    return _operator(operation, left, right) if made is None else made
-
-
 # The operations build tensors, so they can be imported only now that the class exists.
 from tarry.frontend import (  # noqa: E402
     arguments,
@@ -659,12 +431,9 @@ from tarry.frontend import (  # noqa: E402
     datatypes,
     declaration,
     exchange,
-    importing,
     indexing,
-    linear_algebra,
     logic,
     manipulation,
-    mapping,
     naming,
     reading,
     record,
