@@ -239,3 +239,14 @@ def test_the_remembered_ends_of_many_indices_follow_views_and_writes():
     del shared
     with pytest.raises(IndexError, match="7"):
         table[indices[1:]]
+
+
+def test_the_remembered_ends_tell_two_shapes_of_one_buffer_apart():
+    count = 1 << 13
+    narrow = ty.asarray(np.repeat([0, 0, 9, 0], count).reshape(4, count), device="cpu")
+    wide = narrow.reshape(2, 2 * count).copy().eval()
+    assert wide._storage.node.payload is narrow._storage.node.payload
+    table = ty.arange(4, device="cpu")
+    assert table[narrow[:2, :count]].shape == (2, count)
+    with pytest.raises(IndexError, match="9"):
+        table[wide[:2, :count]]

@@ -222,7 +222,9 @@ def positions_in(indices: Tensor, x: Tensor, axis: int) -> Node:
 
 def _ends(indices: Tensor, values: NDArray[Any]) -> tuple[int, int]:
     """The least and the greatest. A loop often looks up the same many, so they are remembered."""
-    buffer, key = indices._storage.node.payload, (indices.dtype, values.shape, repr(indices._view))
+    node = indices._storage.node
+    # One buffer may serve storages of several shapes.
+    buffer, key = node.payload, (node.dtype, node.shape, repr(indices._view))
     is_kept = values.size >= MANY_INDICES and buffer.is_owned
     if is_kept and (kept := (buffer.derived or {}).get(_ends)) and kept[0] == key:
         return kept[1], kept[2]
