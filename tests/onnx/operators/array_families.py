@@ -106,7 +106,7 @@ def unique(d):
 @family()
 def reshaping(d):
     x, opset = d.floats(d.n, 1, d.m, 4), d.opset()
-    axes = {"Squeeze": [d.pick(1, -3)], "Unsqueeze": d.pick([0], [5, -2 - d.number(0, 4)])}
+    axes = {"Squeeze": [d.pick(1, -3)], "Unsqueeze": d.pick([0], [1, 5], [d.axis(5)])}
     operator = d.pick("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile")
     if operator in axes and opset < 13:
         return node(operator, opset, x, axes=axes[operator])

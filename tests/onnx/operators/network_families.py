@@ -79,7 +79,8 @@ def pooling(d):
     operator = d.pick("AveragePool", "LpPool", *["MaxPool"] * (not d.is_for_reference))
     opset, space = d.opset(), _space(d)
     attributes = _placement(d, len(space), operator == "MaxPool" or opset >= 19)
-    if "pads" in attributes and (operator != "LpPool" or (opset >= 18 and not d.is_for_reference)):
+    # The reference shifts the windows when one hangs over the end.
+    if "pads" in attributes and (operator != "LpPool" or opset >= 18) and not d.is_for_reference:
         attributes["ceil_mode"] = d.pick(0, 1)
     if operator == "AveragePool":
         attributes["count_include_pad"] = d.pick(0, 1)

@@ -16,7 +16,7 @@ from tarry.onnx.values import Known, Operand, Unsupported, dtype_of, numpy_dtype
 FLOAT8 = (ty.float8_e4m3fn, ty.float8_e5m2)
 
 # Element types that Tarry lacks, each with one that holds all its values.
-_HOLDERS = {
+_HOLDERS: dict[int, type] = {
     TensorProto.INT2: np.int8,
     TensorProto.UINT2: np.uint8,
     TensorProto.UINT4: np.uint8,

@@ -34,7 +34,7 @@ def range_(start: Known, limit: Known, delta: Known, /, *, stash_type: int = 1) 
     if not ty.isdtype(start.dtype, "integral") or step == 0:
         return ty.arange(first, end, step, start.dtype)
     # A symbolic range may be empty in some calls and not in others.
-    count = max(-((first - end) // step), 0)  # type: ignore[arg-type]
+    count = max(-((first - end) // step), 0)
     return converted(ty.arange(count) * step + first, start.dtype)
 
 

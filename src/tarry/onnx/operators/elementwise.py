@@ -122,13 +122,20 @@ def modulo(a: Tensor, b: Tensor, /, *, fmod: Literal[0, 1] = 0) -> Tensor:
     return ty.where(_rounds_away(a, b), a % b - b, a % b)
 
 
+def _small_number(value: Operand) -> float | None:
+    """The only element of a constant, if a float32 can tell whether it is odd."""
+    if not (isinstance(value, Known) and value.is_constant and value.array.size == 1):
+        return None
+    number: float = value.numbers()[0]
+    return number if abs(number) <= 1 << 24 else None
+
+
 @operator("Pow", 7, 15)
 def power(x: Tensor, exponent: Operand, /) -> Tensor:
     """The result has the dtype of the base, whatever that of the exponent."""
-    is_number = isinstance(exponent, Known) and exponent.array.size == 1
-    if is_float(x) and isinstance(exponent, Known) and is_number and exponent.ndim <= x.ndim:
+    if is_float(x) and exponent.ndim <= x.ndim and (number := _small_number(exponent)) is not None:
         # As a number, it lets a square be a multiplication.
-        return converted(widened(x) ** exponent.numbers()[0], x.dtype)
+        return converted(widened(x) ** number, x.dtype)
     y = tensor_of(exponent)
     if is_float(x) and is_float(y):
         return converted(widened(x) ** widened(y), x.dtype)

@@ -170,7 +170,7 @@ def pad(
     if mode != "constant":
         return ty.pad(_cropped(x, borders), widths, mode)
     fill = ty.zeros((), x.dtype) if value is None else ty.reshape(value, ())
-    return _cropped(ty.pad(x, widths, constant_values=fill), borders)
+    return _cropped(ty.pad(x, widths, constant_values=fill), borders)  # type: ignore[arg-type]
 
 
 @operator("CenterCropPad", 18, 18)

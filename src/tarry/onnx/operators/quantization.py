@@ -24,8 +24,6 @@ from tarry.onnx.values import Known, Operand, dtype_of, numpy_dtype
 
 # What a product reads as it is stored.
 _PACKED = (ty.int8, ty.int4, *FLOAT8)
-# Unsigned codes with their zero point in the middle are these signed ones, shifted.
-_CENTRED = {TensorProto.UINT8: (128, ty.int8), TensorProto.UINT4: (8, ty.int4)}
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -46,14 +44,19 @@ def _is_all(zero: Operand | None, value: int) -> bool:
     return bool(np.all(zero.array.astype(np.float32) == value))
 
 
+def _signed(x: Known) -> Tensor:
+    """A constant of UINT4, which Tarry lacks, less 8. That takes no more room."""
+    return ty.asarray((x.array.astype(np.int8) - 8).astype(numpy_dtype(ty.int4)))
+
+
 def _symmetric(x: Operand, zero: Operand | None) -> tuple[Tensor, Tensor | None]:
-    """Codes and their zero point, which is None wherever it can be made so."""
-    if isinstance(x, Known) and x.code in _CENTRED:
-        middle, dtype = _CENTRED[x.code]
-        if _is_all(zero, middle):
-            shifted = (x.array.astype(np.uint8) - np.uint8(middle)).view(np.int8)
-            return ty.asarray(shifted.astype(numpy_dtype(dtype))), None
-    return readable(x), None if zero is None or _is_all(zero, 0) else readable(zero)
+    """Codes and their zero point, both shifted if that makes it zero, and then it is None."""
+    if isinstance(x, Known) and x.code == TensorProto.UINT4 and isinstance(zero, Known):
+        return _signed(x), None if _is_all(zero, 8) else _signed(zero)
+    codes = readable(x)
+    if codes.dtype == ty.uint8 and _is_all(zero, 128):
+        return converted(codes ^ 128, ty.int8), None
+    return codes, None if zero is None or _is_all(zero, 0) else readable(zero)
 
 
 @operator("DequantizeLinear", 10, 28)

@@ -42,20 +42,14 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
     return divide(total, ty.full((), math.prod(x.shape[axis] for axis in axes), total.dtype))
 
 
-def _may_be_empty(x: Tensor, axes: Axes) -> bool:
-    return any(is_symbolic(x.shape[axis]) or x.shape[axis] == 0 for axis in axes)
-
-
-def _greatest(x: Tensor, axes: Axes) -> Tensor:
-    if _may_be_empty(x, axes):
-        return ty.reduce(x, extremes(x.dtype)[0], ty.maximum, axes, keepdims=True)
-    return ty.max(x, axis=axes, keepdims=True)
-
-
-def _least(x: Tensor, axes: Axes) -> Tensor:
-    if _may_be_empty(x, axes):
-        return ty.reduce(x, extremes(x.dtype)[1], ty.minimum, axes, keepdims=True)
-    return ty.min(x, axis=axes, keepdims=True)
+def _extreme(x: Tensor, axes: Axes, is_greatest: bool) -> Tensor:
+    """That of nothing is the other end of the dtype's range, where Tarry's own would raise."""
+    if not any(is_symbolic(x.shape[axis]) or x.shape[axis] == 0 for axis in axes):
+        return (ty.max if is_greatest else ty.min)(x, axis=axes, keepdims=True)
+    least, greatest = extremes(x.dtype)
+    start, choose = (least, ty.maximum) if is_greatest else (greatest, ty.minimum)
+    result: Tensor = ty.reduce(x, start, choose, axes, keepdims=True)
+    return result
 
 
 # Each with its last version. The folds keep their axes, and may give a wider dtype.
@@ -64,9 +58,9 @@ _FOLDS: dict[str, tuple[int, Fold]] = {
     "ReduceL2": (18, lambda x, axes: ty.sqrt(_total(ty.square(_inexact(x)), axes))),
     "ReduceLogSum": (28, lambda x, axes: ty.log(_total(_inexact(x), axes))),
     "ReduceLogSumExp": (28, lambda x, axes: ty.logsumexp(_inexact(x), axes, keepdims=True)),
-    "ReduceMax": (20, _greatest),
+    "ReduceMax": (20, lambda x, axes: _extreme(x, axes, is_greatest=True)),
     "ReduceMean": (18, _mean),
-    "ReduceMin": (20, _least),
+    "ReduceMin": (20, lambda x, axes: _extreme(x, axes, is_greatest=False)),
     "ReduceProd": (18, lambda x, axes: ty.prod(x, axis=axes, keepdims=True)),
     "ReduceSum": (13, _total),
     "ReduceSumSquare": (18, lambda x, axes: _total(ty.square(widened(x)), axes)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,16 @@ Policy = Literal["stretch", "not_larger", "not_smaller"]
 _SIMPLE = 1 << 12
 # Each tap of a filter is a gather of its own up to here. A longer filter is one gather and a sum.
 _UNROLLED_TAPS = 4
+
+_INTERPOLATIONS: dict[tuple[Transformation, str], dict[str, Any]] = {
+    ("asymmetric", "floor"): {"mode": "nearest"},
+    ("tf_half_pixel_for_nn", "floor"): {"mode": "nearest-exact"},
+    ("half_pixel", "round_prefer_ceil"): {"mode": "nearest-exact"},
+    ("half_pixel", "linear"): {"mode": "linear"},
+    ("half_pixel", "cubic"): {"mode": "cubic"},
+    ("align_corners", "linear"): {"mode": "linear", "align_corners": True},
+    ("align_corners", "cubic"): {"mode": "cubic", "align_corners": True},
+}
 
 
 class _Axis(NamedTuple):
@@ -147,6 +157,32 @@ def _is_unchanged(axis: _Axis, transformation: Transformation) -> bool:
     return is_always(axis.up - axis.down, 0)
 
 
+def _as_interpolation(
+    x: Tensor, plans: dict[int, _Axis], transformation: Transformation, manner: str
+) -> Tensor | None:
+    """The result by `ty.interpolate`, if that means the same. It keeps an image's memory order.
+
+    `manner` is "linear", "cubic", or how the nearest element is chosen.
+    """
+    if not plans or min(plans) < 2 or any(is_always(size, 0) for size in x.shape[2:]):
+        return None
+    for plan in plans.values():
+        if is_always(plan.new, 0) or not is_always(plan.new * plan.down - plan.old * plan.up, 0):
+            return None
+    is_whole = all(is_always(plan.down, 1) for plan in plans.values())
+    # PyTorch's variant differs only for an axis that ends up with one element.
+    is_long = all(is_always(min(plan.new, 2), 2) for plan in plans.values())
+    if transformation == "half_pixel_symmetric" or (
+        transformation == "pytorch_half_pixel" and (is_whole or is_long)
+    ):
+        transformation = "half_pixel"
+    if manner == "round_prefer_floor" and is_whole:
+        manner = "round_prefer_ceil"  # There are no ties.
+    options = _INTERPOLATIONS.get((transformation, manner))
+    size = [plans[axis].new if axis in plans else x.shape[axis] for axis in range(2, x.ndim)]
+    return None if options is None else ty.interpolate(x, size, **options)
+
+
 @operator("Resize", 11, 19)
 def resize(
     x: Tensor,
@@ -179,13 +215,17 @@ def resize(
         require_count("roi", roi, 2 * len(axes))
         plans = [plan._replace(start=a, end=b) for plan, a, b in zip(plans, roi, roi[len(axes) :])]
 
+    changes = {k: plan for k, plan in zip(axes, plans) if not _is_unchanged(plan, transformation)}
     is_exact = mode == "nearest"
+    is_plain = is_float(x) and not (antialias or exclude_outside) and cubic_coeff_a == -0.75
+    if is_exact or is_plain:
+        made = _as_interpolation(x, changes, transformation, nearest_mode if is_exact else mode)
+        if made is not None:
+            return made
     result = x if is_exact else widened(x) if is_float(x) else converted(x, ty.float64)
     kernel = _Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
     is_outside = ty.zeros((), ty.bool)
-    for axis, plan in zip(axes, plans):
-        if _is_unchanged(plan, transformation):
-            continue
+    for axis, plan in changes.items():
         sources = _sources(plan, transformation)
         if is_exact:
             result = ty.take(result, _clamped(_nearest(sources, nearest_mode), plan.old), axis=axis)

@@ -34,11 +34,11 @@ def cubic_weight(distance: Tensor, a: float = -0.75) -> Tensor:
     return ty.where(d <= 1, near, ty.where(d >= 2, 0, far))
 
 
-def _taps(point: Tensor, mode: Mode) -> list[tuple[Tensor, Tensor | float]]:
+def _taps(point: Tensor, mode: Mode) -> list[tuple[Tensor, Tensor]]:
     """The pixels along one axis that a point reads, and their weights."""
     point = ty.clip(point, -_FAR, _FAR)
     if mode == "nearest":
-        return [(converted(ty.round(point), ty.int64), 1.0)]
+        return [(converted(ty.round(point), ty.int64), ty.ones_like(point))]
     pixel, fraction = converted(ty.floor(point), ty.int64), point - ty.floor(point)
     if mode == "linear":
         return [(pixel, 1 - fraction), (pixel + 1, fraction)]
