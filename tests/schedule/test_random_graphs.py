@@ -106,7 +106,8 @@ def check(seed, backend):
     except Exception as error:
         error.add_note(f"in the graph with seed {seed}")
         raise
-    seen = mechanisms_in(schedule(case.graph, case.donated, is_fused))
+    panel_bytes = tiling.Tile.panel_bytes(host_target())
+    seen = mechanisms_in(schedule(case.graph, case.donated, is_fused, panel_bytes))
     return seen | {"empty at run time" for values in runs if 0 in values.values()}
 
 

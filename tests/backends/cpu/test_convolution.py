@@ -91,8 +91,12 @@ def test_random_shapes(seed):
     check(shape, window, pick([1, 2, 5, 16, 41]), strides, dilations)
 
 
+# Features that leave no panel part empty on any target, which would take more kernels to lay out.
+WHOLE_PANELS = 192
+
+
 def test_weights_are_laid_out_once_and_the_rest_fuses():
-    x, weight = whole_numbers((1, 8, 8, 1, 16)), whole_numbers((3, 3, 1, 16, 32))
+    x, weight = whole_numbers((1, 8, 8, 1, 16)), whole_numbers((3, 3, 1, 16, WHOLE_PANELS))
     image, held = data(x), as_checkpoints_hold_it(weight)
     wanted = by_definition(x, weight, (1, 1), (1, 1))
     residual, counts = data(wanted), []
@@ -107,9 +111,9 @@ def test_weights_are_laid_out_once_and_the_rest_fuses():
 
 
 def test_a_result_goes_straight_into_the_padding_of_the_next():
-    x, weight = whole_numbers((2, 8, 7, 1, 16)), whole_numbers((1, 1, 1, 16, 16))
+    x, weight = whole_numbers((2, 8, 7, 1, 16)), whole_numbers((1, 1, 1, 16, WHOLE_PANELS))
     result = build.conv(data(x), data(weight), (1, 1), (1, 1))
-    zeros = build.constant(0, (2, 10, 9, 1, 16), dtypes.float32)
+    zeros = build.constant(0, (2, 10, 9, 1, WHOLE_PANELS), dtypes.float32)
     result = build.update_slice(zeros, result, (0, 1, 1, 0, 0), (1,) * 5)
     before = ty.metrics()
     padded = read(result, CPU)

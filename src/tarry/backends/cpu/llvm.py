@@ -169,10 +169,13 @@ class Pointer:
             stored = stored.to(uint8)
         self.code.emit(f"store {_typed(stored)}, ptr {self.name}, align {self.dtype.itemsize}")
 
-    def prefetch(self) -> None:
-        """Start to bring this line into cache. Any address will do, even one that is not mapped."""
+    def prefetch(self, level: int = 1) -> None:
+        """Start to bring this line into a cache. Any address will do, even one that is not mapped.
+
+        The second level can wait for more lines at once than the first.
+        """
         self.code.module.declare("void @llvm.prefetch(ptr, i32, i32, i32)")
-        self.code.emit(f"call void @llvm.prefetch(ptr {self.name}, i32 0, i32 3, i32 1)")
+        self.code.emit(f"call void @llvm.prefetch(ptr {self.name}, i32 0, i32 {4 - level}, i32 1)")
 
     def publish(self, value: Value) -> None:
         """Store an int64 without waiting. A thread that sees it sees all that was stored before."""

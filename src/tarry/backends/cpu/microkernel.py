@@ -7,6 +7,7 @@ for each of its lines, and so is never copied out.
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -53,9 +54,11 @@ def generate(tile: Tile, target: Target) -> Module:
     code = module.function(MULTIPLY, [int64] * len(Arguments._fields))
     given = Arguments(*code.parameters)
 
-    # Whole panels, then any last columns that one vector holds.
-    wide = given.columns + (tile.columns - tile.lanes - 1)
-    wide -= wide % tile.columns
+    # Whole panels, then the vectors that are left: a pair, and a single one.
+    columns = (given.columns + (tile.lanes - 1)) & -tile.lanes
+    wide = columns - columns % tile.columns
+    panels = ((columns + (tile.columns - 1)) / tile.columns).max(1)
+    share = (panels + (tile.rows - 1)) / panels
     # Short tiles are as fast as tall ones, so a tall one is given up if that lets them end evenly.
     grain = math.gcd(tile.rows, SHORT_TILE)
     rows = (given.rows + (grain - 1)) & -grain
@@ -66,31 +69,46 @@ def generate(tile: Tile, target: Target) -> Module:
         # The tile's rows stay in the L1 cache while every panel of the block streams past.
         with code.loop(start, stop, height) as row:
             with code.loop(0, wide, tile.columns) as column:
-                _multiply_tile(code, given, tile, tile._replace(rows=height), row, column)
-            with code.when(wide < given.columns):
-                _multiply_tile(code, given, tile, tile._replace(rows=height, vectors=1), row, wide)
+                _multiply_tile(code, given, tile, tile._replace(rows=height), row, column, share)
+            column = wide
+            for vectors in (each for each in (2, 1) if each < tile.vectors):
+                narrow = tile._replace(rows=height, vectors=vectors)
+                fits = column + narrow.columns <= columns
+                with code.when(fits):
+                    _multiply_tile(code, given, tile, narrow, row, column, share)
+                column += fits.choose(code.integer(narrow.columns), 0)
     code.finish(rows)
     return module
 
 
 def _multiply_tile(
-    code: Function, given: Arguments, whole: Tile, tile: Tile, row: Value, column: Value
+    code: Function,
+    given: Arguments,
+    whole: Tile,
+    tile: Tile,
+    row: Value,
+    column: Value,
+    share: Value,
 ) -> None:
     dtype, rows, parts, lanes = tile.dtype, range(tile.rows), range(tile.vectors), tile.lanes
     sums = code.pointer(given.sums, dtype) + (row * whole.stride + column)
     homes = [sums + (each * whole.stride + part * lanes) for each in rows for part in parts]
     totals = [code.splat(code.constant(0, dtype), lanes)] * len(homes)
+    cache_lines = range(0, tile.columns, CACHE_LINE // dtype.itemsize)
     with code.when(given.done > 0, totals):
         totals[:] = [home.load(lanes) for home in homes]
-        for home in homes[:: tile.vectors]:
-            (home + tile.rows * whole.stride).prefetch()
+        for each, line in itertools.product(rows, cache_lines):
+            (sums + ((tile.rows + each) * whole.stride + line)).prefetch()
     with code.hoisting():
         for each in rows:
             result = code.pointer(given.results + (row + each) * given.result_stride, dtype)
-            (result + column).prefetch()
+            for line in cache_lines:
+                (result + column + line).prefetch()
         number = column / whole.columns
         panel = code.pointer(given.right, dtype) + number * given.panel_stride
-        wanted = _share(code, given, whole, row, number, panel)
+        wanted = _share(code, given, whole, row, number, panel, share)
+        if tile.vectors < whole.vectors:
+            panel += column % whole.columns
         chunk = (wanted.rows > 0).choose(_CHUNK_BYTES // dtype.itemsize, given.depth)
     table, runs = code.pointer(given.lines, int64) + row, code.pointer(given.runs, int64)
 
@@ -107,13 +125,13 @@ def _multiply_tile(
         offset, stop = (runs + run).load(), (runs + (run + 1)).load()
         lines = [code.pointer((table + each).load(), dtype) + offset for each in rows]
         if tile.vectors > 1 or tile.rows == whole.rows:
-            unroll = _UNROLL if tile == whole else _UNROLL // 2
+            unroll = _UNROLL if tile == whole and tile.vectors <= 2 else _UNROLL // 2
             middle = stop - ((stop - start) & unroll - 1)
             with code.loop(start, middle, chunk, totals) as first:
                 with code.loop(0, wanted.rows) as taken:
-                    line = wanted.first + (taken * wanted.stride + first * dtype.itemsize)
+                    place = wanted.first + (taken * wanted.stride + first * dtype.itemsize)
                     for ahead in range(0, _CHUNK_BYTES, CACHE_LINE):
-                        (line + ahead).prefetch()
+                        (place + ahead).prefetch(level=2)
                 with code.loop(first, (first + chunk).min(middle), unroll, totals) as k:
                     for later in range(unroll):
                         step(lines, k + later)
@@ -135,11 +153,15 @@ class _Wanted(NamedTuple):
 
 
 def _share(
-    code: Function, given: Arguments, tile: Tile, row: Value, number: Value, panel: Pointer
+    code: Function,
+    given: Arguments,
+    tile: Tile,
+    row: Value,
+    number: Value,
+    panel: Pointer,
+    share: Value,
 ) -> _Wanted:
     """What the tile on panel `number` prefetches, so that each line is asked for once."""
-    panels = ((given.columns + (tile.columns - 1)) / tile.columns).max(1)
-    share = (panels + (tile.rows - 1)) / panels
     left = given.wanted + (row + number * share) * given.wanted_stride
     count = (tile.rows - number * share).min(share)
     # The tiles of a strip each take a part of the next panel, as if it too were rows.

@@ -22,6 +22,7 @@ from tarry.schedule.indexing import (
     variable,
 )
 from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Panels, Store, Term
+from tarry.schedule.launch import FIRST_ROW
 from tarry.schedule.memory import aligned
 
 THREADS = Symbol("threads", 1, hint=2)
@@ -38,7 +39,7 @@ FEW_ROWS = 48
 # Bytes after which addresses fall in the same set of the L1 cache again.
 CACHE_WAY = 4096
 # Tasks for each thread, where more of them cost nothing.
-TASKS_EACH = 8
+TASKS_EACH = 16
 # The rows of the tile that finishes a strip: the fewest that keep the multipliers busy.
 SHORT_TILE = 4
 # Products below which a second thread costs more than it saves.
@@ -56,7 +57,8 @@ class Tile(NamedTuple):
     @staticmethod
     def for_target(dtype: DType, target: Target) -> Tile:
         # Beside the accumulators there must be room for a row of the panel and one broadcast.
-        rows, vectors = (8, 3) if target.vector_registers == 32 else (6, 2)
+        # Layers tend to be a power of two wide, so AVX-512 takes 64 floats rather than 48.
+        rows, vectors = (8, 3) if target.is_arm else (6, target.vector_registers // 8)
         return Tile(dtype, rows, vectors, target.vector_bits // dtype.bits)
 
     @staticmethod
@@ -291,6 +293,10 @@ def arrange(
         # Cut the longer side finer until every thread has a task.
         wanted = _at_least_one(sizes.ceil_divide(tasks, batches * count))
         blocks[longer], _ = _even_block(longer.extent, *limits[longer], wanted)
+        # With many threads it may run out of tiles first, and the shorter side has to help.
+        most = _at_least_one(sizes.ceil_divide(longer.extent, limits[longer][1]))
+        wanted = _at_least_one(sizes.minimum(tasks, THREADS) // (batches * most))
+        blocks[shorter], _ = _even_block(shorter.extent, *limits[shorter], wanted)
 
     layouts = dict.fromkeys(batch, Layout())
     layouts[row] = Layout(is_exact=False)
@@ -298,8 +304,8 @@ def arrange(
     layouts[depth] = layout_of(depth, tile.lanes)
     # Sums that are finished in one pass need only the room of a strip.
     is_one_pass = not product.is_symmetric and sizes.at_most(depth.extent, product.block_depth)
-    summed_rows = tile.tallest_strip + (
-        0 if is_one_pass else sizes.minimum(blocks[row], BLOCK_ROWS)
-    )
+    # A chain takes its first strip's needs for all, but a shorter one may have taller blocks.
+    tallest = row.extent if FIRST_ROW in sizes.symbols_of(blocks[row]) else blocks[row]
+    summed_rows = tile.tallest_strip + (0 if is_one_pass else sizes.minimum(tallest, BLOCK_ROWS))
     scratch = tile.scratch_offsets[-1] + aligned(summed_rows * tile.stride * tile.dtype.itemsize)
     return layouts, blocks, volume // tile.lanes, scratch
