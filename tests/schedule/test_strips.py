@@ -56,3 +56,33 @@ def test_short_sequences_do_not_each_stream_the_weights():
     x, up, down = (ty.zeros(shape).eval() for shape in [(128, 8, 64), (64, 512), (512, 64)])
     explanation = str(ty.explain(ty.tanh(x @ up) @ down))
     assert "rows at a time" not in explanation
+
+
+def test_a_few_strips_are_shared_among_the_threads():
+    batch, length = ty.Dim("batch"), ty.Dim("length")
+    shapes = [(96, 640), (640,), (640, 40)]
+    rows = ty.InputInfo((batch, length, 96), ty.float32)
+    infos = [rows, *(ty.InputInfo(shape, ty.float32) for shape in shapes)]
+    compiled = ty.compile(lambda *inputs: workloads.mlp(ty, *inputs), args=infos)
+
+    def mlp(xp, *inputs):
+        return compiled(*inputs) if xp is ty else workloads.mlp(xp, *inputs)
+
+    for sizes in [(1, 1), (1, 16), (1, 200), (3, 50), (2, 577), (9, 30), (30, 5), (0, 4), (2, 0)]:
+        inputs = arrays((*sizes, 96), *shapes)
+        checked(mlp, *inputs)
+        results = set()
+        for threads in (1, 2, 7):
+            with ty.options(threads=threads):
+                results.add(compiled(*inputs).numpy().tobytes())
+        assert len(results) == 1
+
+
+def test_attention_is_not_split_by_the_chain_that_makes_its_queries():
+    def layer(xp, x, weight, k, v):
+        q = xp.permute_dims(xp.reshape(x @ weight, (8, 512, 4, 16)), (0, 2, 1, 3))
+        return workloads.softmax(xp, q @ k.mT) @ v
+
+    inputs = arrays((8, 512, 32), (32, 64), (8, 4, 512, 16), (8, 4, 512, 16))
+    with ty.options(threads=1):
+        assert checked(layer, *inputs).bytes_allocated < 4 * (8 * 4 * 512 * 512) / 2

@@ -26,8 +26,8 @@ from tarry.schedule.loops import plan_loops
 # Rows in a strip. Each strip packs the products' right factors again, which costs about as much
 # as multiplying six rows.
 STRIP_ROWS = 192
-# Bytes of a temporary that stay in a core's cache without help.
-CACHED_BYTES = 1 << 20
+# Bytes of a temporary below which it costs little to pass from one core's cache to another's.
+CACHED_BYTES = 1 << 18
 FEWEST_STRIPS = 8
 # Launches that are looked at for the rest of a chain.
 REACH = 8
@@ -40,8 +40,14 @@ class _Rows(NamedTuple):
     row: Variable
 
 
-def form_strips(launches: Sequence[Launch], kept: frozenset[Array]) -> list[Launch]:
-    """`launches`, with the members of each chain side by side and marked."""
+def form_strips(
+    launches: Sequence[Launch], kept: frozenset[Array], widest: float | None = None
+) -> list[Launch]:
+    """`launches`, with the members of each chain side by side and marked.
+
+    By default, rows may be as wide as one task folds whole. Wider ones are cut into blocks instead.
+    """
+    widest = estimates.SERIAL_WORK if widest is None else widest
     writers = Counter(array for launch in launches for array in launch.writes)
     readers: defaultdict[Array | None, set[int]] = defaultdict(set)
     for position, launch in enumerate(launches):
@@ -51,7 +57,14 @@ def form_strips(launches: Sequence[Launch], kept: frozenset[Array]) -> list[Laun
     result: list[Launch] = []
     start = 0
     while start < len(launches):
-        chain = _chain(launches[start : start + REACH], writers)
+        chain = _chain(launches[start : start + REACH], writers, widest)
+        last = start + max(chain, default=0)
+        # A last member with a larger result, such as attention's scores, had better start a chain.
+        first_bytes, last_bytes = (launches[each].writes[0].nbytes for each in (start, last))
+        if not sizes.at_most(last_bytes, first_bytes) and (
+            len(_chain(launches[last : last + REACH], writers, widest)) > 1
+        ):
+            del chain[last - start]
         members = {start + offset: rows for offset, rows in chain.items()}
         private = [
             array
@@ -70,7 +83,7 @@ def form_strips(launches: Sequence[Launch], kept: frozenset[Array]) -> list[Laun
     return result
 
 
-def _chain(launches: Sequence[Launch], writers: Counter[Array]) -> dict[int, _Rows]:
+def _chain(launches: Sequence[Launch], writers: Counter[Array], widest: float) -> dict[int, _Rows]:
     """The launches that can follow the first one row by row, by their offsets."""
     first = launches[0]
     loops, wide = first.kernel.loops, first.writes[0]
@@ -85,7 +98,7 @@ def _chain(launches: Sequence[Launch], writers: Counter[Array]) -> dict[int, _Ro
     batches = sizes.product(loop.extent for loop in batch)
     may_be_large = not isinstance(wide.nbytes, int) or wide.nbytes >= CACHED_BYTES
     strips = trips(batch) * -(-typical(row.extent) // STRIP_ROWS)
-    if not may_be_large or strips < FEWEST_STRIPS or typical(column.extent) > estimates.SERIAL_WORK:
+    if not may_be_large or strips < FEWEST_STRIPS or typical(column.extent) > widest:
         return {}
 
     def rows_in(launch: Launch, array: Array, index: Size) -> _Rows | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
-from tarry.backends.cpu import jit, kernels, microkernel
-from tarry.backends.cpu.calls import Call, Slots, generate_strip, plan_strip
+from tarry.backends.cpu import chains, jit, kernels, microkernel
+from tarry.backends.cpu.calls import Call, Slots
 from tarry.backends.cpu.describe import describe
 from tarry.backends.cpu.loader import LOADED_LIBRARIES, Loader, Unit
 from tarry.backends.cpu.plan import Plan, Sized, plan_kernel
@@ -81,8 +81,9 @@ class CpuBackend:
         if step[0].part is None:
             return members[0]
         strip = step[0].part.strip
-        plan, call = plan_strip(strip, members, lay_out_strip(strip)[1])
-        (library,) = self._loader.load([Unit(generate_strip, plan, kernels.KERNEL)]).values()
+        common = slots("arena") + memory.arena
+        plan, call = chains.plan_chain(strip, members, lay_out_strip(strip)[1], common)
+        (library,) = self._loader.load([Unit(chains.generate, plan, kernels.KERNEL)]).values()
         return call._replace(libraries=(library, *call.libraries))
 
     def _launch(self, launch: Launch, memory: MemoryPlan, slots: Slots) -> Call:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from tarry.backends.cpu import tiling
+from tarry.backends.cpu import chains, tiling
 from tarry.backends.cpu.plan import plan_kernel
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.vectorise import vectorise
@@ -44,7 +44,7 @@ def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
     sized = plan_kernel(tiling.flattened((launch.part or launch).kernel), target)
     tasks, strip = sized.tasks, launch.part and launch.part.strip
     if strip:
-        tasks = strip.batches * sizes.ceil_divide(strip.rows, strip.height)
+        tasks = chains.tasks_of(strip, tasks)
     tasks = sizes.substitute(tasks, {tiling.THREADS: threads})
     facts = KernelFacts(
         launch.nodes,

@@ -1,9 +1,9 @@
 """The native code that runs a program's kernels, and the workers that share their tasks.
 
 A program is a table. After the length of its longest argument list come the launches, each as its
-kernel's address, its number of arguments, and for each argument two frame slots and a constant,
-which add up to it. The first three arguments are the number of tasks, their total work, and the
-scratch bytes of one thread.
+kernel's address, its numbers of arguments and of barriers, and for each argument two frame slots
+and a constant, which add up to it. The first arguments are the driver's: the total work, the
+scratch bytes of one thread, each task that has to wait for all before it, and the number of tasks.
 
 Each thread is dealt a lot of neighbouring tasks, and claims them by counting down its ticket. That
 keeps its streams through memory long, and its ticket in its own cache: a line can take 200 ns to
@@ -162,16 +162,16 @@ def _worker(module: Module, work: Function) -> None:
 
 
 def _share(module: Module, claim: Function) -> Function:
-    """`share(pool, threads, tasks, work, *launch)`: deal out a launch's tasks and see them done."""
-    code = module.function("share", [int64] * 8)
-    address, threads, tasks, total_work, *launch = code.parameters
+    """`share(pool, threads, start, tasks, work, *launch)`: deal out tasks and see them done."""
+    code = module.function("share", [int64] * 9)
+    address, threads, start, tasks, total_work, *launch = code.parameters
     pool = code.pointer(address, int64)
     (pool + Shared.DONE).store(0)
     with code.loop(0, threads) as number:
         # Rounded up, since the caller starts first.
         first, end = ((tasks * each + threads - 1) / threads for each in (number, number + 1))
         lot = _lot(pool, number)
-        for field, value in enumerate((end, *launch), Lot.END):
+        for field, value in enumerate((start + end, *launch), Lot.END):
             (lot + field).publish(value)
         (lot + Lot.TICKET).publish(threads << _THREADS_SHIFT | end - first)
     with code.when(total_work > WAKING_WORK), code.loop(1, threads) as number:
@@ -209,25 +209,30 @@ def _run(module: Module, share: Function) -> None:
     with code.repeat(state) as again:
         position, spent = state
         launch = table + position
-        kernel, count = launch.load(), (launch + 1).load()
+        kernel, count, barriers = ((launch + k).load() for k in range(3))
         with code.loop(0, count) as number:
-            first, second, constant = ((launch + (3 * number + k)).load() for k in (2, 3, 4))
+            first, second, constant = ((launch + (3 * number + k)).load() for k in (3, 4, 5))
             (arguments + number).store((frame + first).load() + (frame + second).load() + constant)
-        tasks, work, stride = ((arguments + number).load() for number in range(3))
-        threads, own = (frame + Frame.THREADS).load().min(tasks), (arguments + 3).address
+        work, stride = arguments.load(), (arguments + 1).load()
+        own = (arguments + (barriers + 3)).address
 
-        # When another thread has the pool, this one does its own work rather than wait.
-        alone = [tasks]
-        with (
-            code.when(threads > 1, alone),
-            code.when((pool + Shared.IS_BUSY).replace_if(0, 1), alone),
-        ):
-            code.call(share, pool.address, threads, tasks, work, kernel, own, scratch, stride)
-            (pool + Shared.IS_BUSY).atomic_exchange(0)
-            alone[0] = code.constant(0, int64)
-        _run_tasks(kernel, own, code.constant(0, int64), alone[0], scratch)
+        done = [code.constant(0, int64)]
+        with code.loop(0, barriers + 1, 1, done) as phase:
+            start, stop = done[0], (arguments + (phase + 2)).load()
+            threads = (frame + Frame.THREADS).load().min(stop - start)
+            # When another thread has the pool, this one does its own work rather than wait.
+            with (
+                code.when(threads > 1, done),
+                code.when((pool + Shared.IS_BUSY).replace_if(0, 1), done),
+            ):
+                dealt = threads, start, stop - start, work
+                code.call(share, pool.address, *dealt, kernel, own, scratch, stride)
+                (pool + Shared.IS_BUSY).atomic_exchange(0)
+                done[0] = stop
+            _run_tasks(kernel, own, done[0], stop, scratch)
+            done[0] = stop
 
-        position += 2 + 3 * count
+        position += 3 + 3 * count
         has_more = (table + position).load().differs(0)
         state[:] = has_more.choose(position, FINISHED), spent + work
         again.append(has_more & (state[1] < code.parameters[4]))

@@ -53,14 +53,17 @@ class CpuProgram:
         scratch: Size = 0
         for each, tasks in {(call.scratch, call.tasks): None for call in calls}:
             scratch = sizes.maximum(scratch, each * sizes.minimum(tasks, THREADS))
+        common: Size = 0
+        for each in {call.common: None for call in calls}:
+            common = sizes.maximum(common, each)
         supplied = [
             *(slots("input", number) for number in inputs),
             *(slots("result", number) for number in range(len(memory.results))),
             *(slots("scalar", number) for number in scalars),
         ]
         self._table, varying = _table(calls, slots("arena"), supplied)
-        framed = [THREADS, memory.arena, *varying]
-        allocated = [memory.arena + scratch, *memory.results]
+        framed = [THREADS, memory.arena + common, *varying]
+        allocated = [memory.arena + common + scratch, *memory.results]
         symbols = list(frozenset().union(*map(sizes.symbols_of, framed + allocated)) - {THREADS})
         self._symbols = symbols
         evaluate = sizes.evaluator(allocated + framed, [THREADS, *symbols])
@@ -146,8 +149,8 @@ def _table(
         return base, argument - base
 
     lists = [
-        [split(each) for each in (call.tasks, call.work, call.scratch, *call.arguments)]
-        for call in calls
+        [split(each) for each in (x.work, x.scratch, *x.barriers, x.tasks, *x.arguments)]
+        for x in calls
     ]
     varying: list[Size] = list(
         {rest: None for each in lists for _, rest in each if not isinstance(rest, int)}
@@ -157,7 +160,7 @@ def _table(
 
     table = array("q", [max(map(len, lists), default=0)])
     for call, arguments in zip(calls, lists):
-        table.extend([call.libraries[0].addresses[KERNEL], len(arguments)])
+        table.extend([call.libraries[0].addresses[KERNEL], len(arguments), len(call.barriers)])
         for base, rest in arguments:
             table.append(slots[base])
             table.extend((Frame.ZERO, rest) if isinstance(rest, int) else (slots[rest], 0))
