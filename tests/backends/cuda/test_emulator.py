@@ -1,5 +1,7 @@
 """The emulator computes what CUDA's manuals say, and catches each fault that it claims to."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import tarry as ty
 from tests.support.gpu import building, emulator, nvrtc
 from tests.support.gpu.emulator import GpuError, Memory
+from tests.support.gpu.machine import needs_emulator
 
 THREADS, BLOCKS = 64, 2
 X = np.arange(THREADS * BLOCKS, dtype=np.int32) ** 2 % 101
@@ -123,6 +126,14 @@ def test_a_fault_names_its_line_and_thread():
         run("y[i] = 0;\ny[i] = x[i + 1];")
 
 
+def test_static_shared_memory_may_be_the_first_statement():
+    source = """extern "C" __global__ void kernel(int* y) { __shared__ struct { int e[2]; } s;
+        s.e[threadIdx.x] = threadIdx.x; __syncthreads(); y[threadIdx.x] = s.e[!threadIdx.x]; }"""
+    y = Memory.allocate(8)
+    emulator.launch(source, (1, 1, 1), (2, 1, 1), emulator.pack([y]), [y])
+    assert y.read(np.int32).tolist() == [1, 0]
+
+
 def test_the_two_orders_are_opposite():
     np.testing.assert_array_equal(run(TICKETS), np.arange(X.size))
     np.testing.assert_array_equal(run(TICKETS, is_reversed=True), np.arange(X.size)[::-1])
@@ -158,3 +169,23 @@ def test_nvrtc_accepts_the_same_dialect_and_no_other():
     nvrtc.check([source_of("".join(f"{{{body}}}" for body in [*RIGHT, *CONVERSIONS.values()]))])
     with pytest.raises(ty.TarryError, match="NVRTC could not compile"):
         nvrtc.check([source_of("y[i] = checked_memcpy(y, x, 4);")])
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("__syncthreads();", "", "uninitialised shared|data race"),
+        (" < ", " <= ", "uninitialised|bounds"),
+    ],
+)
+def test_a_generated_kernel_that_is_damaged_fails(right, wrong, fault, gpu):
+    x = ty.asarray(np.ones((3, 1001), np.float32), device="cuda")
+    assert ty.sum(x, axis=1).tolist() == [1001] * 3
+    (launch,) = gpu.launches
+    assert right in launch.source
+    damaged = SimpleNamespace(
+        **vars(launch.module) | {"source": launch.source.replace(right, wrong)}
+    )
+    with pytest.raises(GpuError, match=fault):
+        launch._replace(module=damaged)()

@@ -28,7 +28,7 @@ _FOR_KERNELS = f"""{_COMMON} -O0 -w -nostdlib -nostdinc -fno-rtti -fno-asynchron
     -ftrivial-auto-var-init=pattern"""
 
 _SIGNATURE = re.compile(r"\bkernel\s*\(([^)]*)\)")
-_DYNAMIC_SHARED = re.compile(r"\bextern\s+([^;]*?)__shared__([^;]*);")
+_DYNAMIC_SHARED = re.compile(r'\bextern\s+([^;"]*?)__shared__([^;]*);')
 _STRINGS = r'(?:\s*"[^"]*")+'
 _ASSEMBLY = re.compile(rf"\basm\s*(?:volatile\s*)?\(({_STRINGS})([^;]*)\)\s*;")
 _OPERAND = re.compile(r'"([=+]?)\w"\s*(\([^"]*\))')
@@ -48,9 +48,12 @@ _loaded: dict[str, Compiled] = {}
 
 
 @cache
+def pointers_among_parameters(source):
+    return tuple("*" in each for each in _SIGNATURE.search(source)[1].split(",") if each.strip())
+
+
 def parameter_count(source):
-    listed = _SIGNATURE.search(source)[1]
-    return listed.count(",") + 1 if listed.strip() else 0
+    return len(pointers_among_parameters(source))
 
 
 def built(name, *arguments):

@@ -1,12 +1,8 @@
-"""A CUDA driver for two emulated GPUs, which refuses whatever cuda.h leaves in doubt.
-
-Device addresses are addresses of this process, so it cannot stop the host from reading them.
-"""
+"""A CUDA driver for two emulated GPUs, which refuses whatever cuda.h leaves in doubt."""
 
 import bisect
 import ctypes
 import itertools
-import struct
 import time
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -16,13 +12,11 @@ from cuda.bindings.driver import CUdevice_attribute
 
 from tests.support.gpu import building, emulator
 from tests.support.gpu.emulator import GpuError, Memory
-from tests.support.gpu.state import LEGACY, DriverState, require
+from tests.support.gpu.state import DEVICE_SPACE, LEGACY, DriverState, require
 from tests.support.gpu.streams import Context, finish
 
 NAME = b"Emulated GPU"
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
-# No count or size that a test gives a kernel is this large, and no float's bits are this small.
-_ADDRESSES = range(1 << 32, 1 << 48)
 
 
 def image_of(source, architecture):
@@ -46,12 +40,11 @@ class Launch(NamedTuple):
         if not self.module.is_alive:
             raise GpuError("a kernel's module was unloaded before it ran")
         driver, context = self.driver, self.module.context
-        memories = [
-            driver.allocation_at(each, context) for each in self.words if each in _ADDRESSES
-        ]
+        pairs = list(zip(self.words, building.pointers_among_parameters(self.source)))
+        memories = [driver.allocation_at(word, context) for word, is_pointer in pairs if is_pointer]
         if any(each is None for each in memories):  # The kernel's indices may lead back in.
             memories = [each for each, owner in driver.allocations.values() if owner is context]
-        words = struct.pack(f"{len(self.words)}Q", *self.words)
+        words = emulator.pack(word - DEVICE_SPACE * is_pointer for word, is_pointer in pairs)
         shape = self.grid, self.block
         emulator.launch(self.source, *shape, words, memories, self.shared_bytes, driver.is_reversed)
         driver.launches.append(self)
@@ -166,9 +159,9 @@ class Driver(DriverState):
         wanted = self.used_bytes(self._context.ordinal) + nbytes
         require(wanted <= self.memory_limit, "OUT_OF_MEMORY", "out of memory")
         memory = Memory.allocate(nbytes)
-        self.allocations[memory.address] = memory, self._context
-        bisect.insort(self._starts, memory.address)
-        made[0] = memory.address
+        made[0] = address = DEVICE_SPACE + memory.address
+        self.allocations[address] = memory, self._context
+        bisect.insort(self._starts, address)
 
     def cuMemFree(self, address):
         _, owner = self.allocations.get(address, (None, None))
@@ -180,10 +173,8 @@ class Driver(DriverState):
         self._starts.remove(address)
 
     def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
-        memory, staged = (
-            self.memory_at(target, nbytes, self._context),
-            ctypes.string_at(source, nbytes),
-        )
+        memory = self.memory_at(target, nbytes, self._context)
+        staged = ctypes.string_at(source, nbytes)
         self._running_stream(stream).put(lambda: memory.write(np.frombuffer(staged, np.uint8)))
 
     def cuMemcpyDtoHAsync(self, target, source, nbytes, stream):

@@ -29,6 +29,7 @@ from tests.support.gpu.driver import Driver, image_of
 IS_REAL = os.environ.get("TARRY_TEST_GPU") == "real"
 
 needs_emulator = pytest.mark.skipif(IS_REAL, reason="it looks inside the emulated driver")
+needs_real_gpu = pytest.mark.skipif(not IS_REAL, reason="it is too large to emulate")
 
 
 class RealGpu:

@@ -12,6 +12,9 @@ from cuda.bindings.driver import CUresult
 from tests.support.gpu.streams import finish
 
 LEGACY, PER_THREAD = (0, 1), 2
+# What a device address has over the host's address of the same bytes. No process can map so high,
+# so a host that reads through a device pointer crashes, as it would beside a real GPU.
+DEVICE_SPACE = 1 << 52
 
 
 class RefusalError(Exception):
@@ -70,14 +73,14 @@ class DriverState:
     def allocation_at(self, address, context=None):
         if place := bisect.bisect(self._starts, address):
             memory, owner = self.allocations[self._starts[place - 1]]
-            if address <= memory.address + len(memory.data) and context in (None, owner):
+            if address - self._starts[place - 1] <= len(memory.data) and context in (None, owner):
                 return memory
         return None
 
     def memory_at(self, address, nbytes, context=None):
         memory = self.allocation_at(address, context)
         require(memory is not None, "INVALID_VALUE", f"{address:#x} is not in this GPU's memory")
-        return memory.part(address - memory.address, nbytes)
+        return memory.part(address - DEVICE_SPACE - memory.address, nbytes)
 
     def enqueue(self, stream, action):
         """Put the work of a library, or of another framework, in the stream with that handle."""
