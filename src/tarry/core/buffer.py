@@ -43,8 +43,13 @@ class Buffer:
 
     @staticmethod
     def allocate(nbytes: int) -> Buffer:
-        block = pool.take(nbytes)
-        return Buffer(block.address, nbytes, block)
+        # Written out, since on small tensors a call's results cost more than its kernels.
+        buffer = _new(Buffer)
+        buffer._owner = block = pool.take(nbytes)
+        buffer.address, buffer.nbytes = block.address, nbytes
+        buffer.error = buffer.derived = None
+        buffer.is_owned = True
+        return buffer
 
     @staticmethod
     def zeros(nbytes: int) -> Buffer:

@@ -46,6 +46,8 @@ class _Outline(NamedTuple):
     """For each node that is made, its operands, and whether it takes the user's line."""
     value: int
     ending: tuple[str, ...]
+    is_data: bool = False
+    """Whether the one node's payload is given, in place of the operands."""
 
 
 def of_result(operands: Sequence[Tensor], bases: list[Node], made: Tensor, form: object) -> Recipe:
@@ -70,6 +72,15 @@ def of_write(bases: list[Node], target: int, value: Node, returns_target: bool) 
     return _recipe(bases, value, ending, (None,) * 5)
 
 
+def of_data(like: Tensor, form: object) -> Recipe:
+    """For a tensor like one that is evaluated and no view. It takes a buffer, and no tensors."""
+    cell, node = like._storage, like._storage.node
+    outline = _Outline(0, (((), False),), 0, (*_NEW_STORAGE[:-1], *_NEW_TENSOR), is_data=True)
+    constants = cell.dtype, cell.device, (), node.shape, form
+    copied = node.labelled(), node.primitive, (), node.shape, node.dtype, None
+    return MethodType(_function(outline), constants + copied)
+
+
 def _recipe(
     bases: list[Node], value: Node | None, ending: tuple[str, ...], last: Sequence[Any]
 ) -> Recipe:
@@ -90,6 +101,7 @@ def _function(outline: _Outline) -> Recipe:
     made = range(outline.operands, outline.operands + len(outline.steps))
     constants = "".join(f", {name}{k}" for k in made for name in _COPIED)
     operands = "".join(f", x{k}" for k in range(outline.operands))
+    operands += ", buffer" * outline.is_data
     lines = [
         f"def recipe(constants, source{operands}):",
         f"dtype, device, view, shape, form{constants} = constants",
@@ -121,6 +133,8 @@ def _statements(outline: _Outline) -> Iterator[str]:
         yield f"n{k}.serial = next(serials)"
         yield f"n{k}.operands = ({''.join(f'n{place}, ' for place in places)})"
         yield f"n{k}.depth = {_depth(places)}"
+    if outline.is_data:
+        yield "n0.payload = buffer"
     yield f"value = n{outline.value}"
     # A flush would count the variables as the nodes' holders.
     yield "del " + ", ".join(f"n{k}" for k in range(outline.operands + len(outline.steps)))

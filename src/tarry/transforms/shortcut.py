@@ -10,8 +10,10 @@ from types import NoneType
 from typing import Any, TypeAlias
 
 from tarry.core import sizes, tree
+from tarry.core.device import Device
 from tarry.core.options import Options
 from tarry.core.source import Source
+from tarry.frontend.recipes import Recipe, of_data
 from tarry.frontend.record import tensor_from
 from tarry.frontend.replay import form_of
 from tarry.frontend.storage import Storage
@@ -20,7 +22,7 @@ from tarry.ir.node import Node
 from tarry.ir.primitives import DATA
 from tarry.ir.tape import tapes
 from tarry.transforms.signature import Call, is_symbolic_int
-from tarry.transforms.trace import Symbols, TensorResult, Trace, buffers_of, copied
+from tarry.transforms.trace import Fresh, Symbols, TensorResult, Trace, buffers_of, copied
 
 MISSED: Any = object()
 
@@ -96,26 +98,31 @@ class _PureShortcut(Shortcut):
     def __init__(self, trace: Trace, symbols: Symbols, numbers: list[Any], kept: object) -> None:
         super().__init__(trace, symbols, numbers, kept)
         self._program, self._scalars = trace.programs[frozenset()], trace.scalars_for(numbers)
-        self._results = [
-            (tuple([sizes.evaluate(size, symbols) for size in each.shape]), each)
-            for each in trace.fresh
-        ]
+        self._results = [_recipe_for(each, symbols, trace.device) for each in trace.fresh]
 
     def run(self, seen: Glance, source: Source | None) -> Any:
         trace = self._trace
         if tapes or trace.snapshot.read() is None:
             return MISSED
-        inputs = buffers_of(seen[1] + trace.captured) + trace.constants
-        buffers = self._program.run(inputs, self._scalars, self._symbols)
+        storages = seen[1]
+        storages += trace.captured
+        inputs = buffers_of(storages)
+        inputs += trace.constants
         leaves: list[Tensor] = []
-        for shape, fresh in self._results:
-            buffer = buffers[len(leaves)]
+        for buffer in self._program.run(inputs, self._scalars, self._symbols):
             if buffer.error is not None:
                 raise buffer.error.with_traceback(None)
-            owned = buffer if buffer.is_owned else copied(buffer)
-            node = Node(DATA, (), (), shape, fresh.stored_dtype, owned)
-            leaves.append(tensor_from(source, Storage(node, fresh.dtype, trace.device, None), ()))
+            recipe = self._results[len(leaves)]
+            leaves.append(recipe(source, buffer if buffer.is_owned else copied(buffer)))
         return leaves[0] if trace.structure is None else tree.unflatten(trace.structure, leaves)
+
+
+def _recipe_for(fresh: Fresh, symbols: Symbols, device: Device) -> Recipe:
+    shape = tuple([sizes.evaluate(size, symbols) for size in fresh.shape])
+    node = Node(DATA, (), (), shape, fresh.stored_dtype)
+    like = tensor_from(None, Storage(node, fresh.dtype, device, None), ())
+    # With its form known, the result is quick to pass to the next call or operation.
+    return of_data(like, form_of(like))
 
 
 def shortcut_for(
