@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tarry.backends.cuda import scans
 from tarry.backends.cuda.steps import WARP, Target
 from tarry.backends.cuda.strategy import floor_power, substituted
-from tarry.backends.cuda.teams import ENOUGH_THREADS, LONGEST_SERIAL, across, is_shared
+from tarry.backends.cuda.teams import ENOUGH_THREADS, across, is_shared
 from tarry.core import sizes
 from tarry.core.dtypes import bool_, int64
 from tarry.core.sizes import Size, Symbol, Variable
@@ -119,14 +119,15 @@ class _Divider:
         if folds and isinstance(folds[-1], Scan):
             return self.cut_scan(kernel, folds[-1])
         for fold in folds:
-            if not is_shared(fold, kernel):
-                if _is_long_and_nested(fold, kernel):
+            if not fold.variables <= set(kernel.loops):
+                if trips(fold.loops) >= LONG_NESTED and trips(fold.variables) <= MOST_NESTED:
                     return self.extract(kernel, fold)
                 continue
             supply = ROWS if across(fold) is None else COLUMNS
-            if (length := self.block_length(fold, supply)) is not None:
-                return self.cut(kernel, fold, length)
-            if _is_too_coarse(fold, kernel, supply):
+            lengths = [self.fitting_block(fold), self.balanced_block(fold, supply)]
+            if any(lengths) and self.may_cut(fold):
+                return self.cut(kernel, fold, min(filter(None, lengths)))
+            if is_shared(fold, kernel) and _is_too_coarse(fold, kernel, supply):
                 return self.extract(kernel, fold)
         return None
 
@@ -158,36 +159,38 @@ class _Divider:
 
         return [Kernel(loops, tuple(stores)), kernel.with_terms(rule)]
 
-    def block_length(self, fold: Fold, supply: _Supply) -> int | None:
-        """How many of a fold's points make a block, or None to leave it whole."""
-        body = in_order(fold.operands)
-        stages = [term for term in body if isinstance(term, Stage)]
-        if any(stage.variables <= fold.variables for stage in stages if trips(stage.loops) > WARP):
-            # It does not depend on the fold's loops, so every block would do it again.
-            return None
+    def may_cut(self, fold: Fold) -> bool:
+        if fold.loops in self.of_partials and not isinstance(_points(fold.loops), int):
+            # However often a symbolic length is divided, it is never taken to be less than this.
+            return trips(fold.loops) > SMALLEST_TYPICAL
+        # Every block would repeat a stage that does not depend on the fold's loops.
+        return bool(fold.loops) and not any(
+            stage.variables <= fold.variables and trips(stage.loops) > WARP
+            for stage in _stages_in(fold)
+        )
+
+    def fitting_block(self, fold: Fold) -> int | None:
+        """The points in a block, if only blocks can be split into launches with 32-bit indices."""
+        loads = [term for term in in_order(fold.operands) if isinstance(term, Load)]
+        length = trips(fold.loops)
+        reach = max([length, *(_span(load, fold.loops) for load in loads)])
+        block = floor_power(length * self.limit // max(4 * reach, 1))
+        return block if reach > self.limit // 2 and block > 1 else None
+
+    def balanced_block(self, fold: Fold, supply: _Supply) -> int | None:
+        """The points in a block, if whole rows would leave the GPU idle, or round badly."""
         length, rows = trips(fold.loops), trips(fold.variables)
-        if fold.loops in self.of_partials and length <= SMALLEST_TYPICAL:
-            return None
-        nested = max((trips(stage.loops) for stage in stages), default=1)
+        nested = max((trips(stage.loops) for stage in _stages_in(fold)), default=1)
         block = max(supply.shortest_block // nested, length * rows // supply.most_blocks, WARP)
-        block = min(block, supply.longest * 16)
-        loads = [term for term in body if isinstance(term, Load)]
-        reach = max((_span(load, fold.loops) for load in loads), default=length)
-        if reach > self.limit // 2:
-            # Blocks are independent, so they can be split among launches with 32-bit indices.
-            fitting = floor_power(length * self.limit // (8 * reach))
-            if 1 < fitting < length:
-                return min(block, fitting)
+        block = min(block, 16 * supply.longest)
         is_open_ended = (
             fold.loops not in self.of_partials
             and sizes.bounds(_points(fold.loops))[1] > estimates.LONGEST_FOLD
             and sizes.bounds(_points(tuple(fold.variables)))[1] < estimates.SHORT_AXIS
         )
         is_starved = rows < supply.enough_rows and length * nested > supply.longest
-        is_inexact = length > supply.longest * LONGEST_SERIAL // 16
-        return (
-            block if is_open_ended or ((is_starved or is_inexact) and length > 2 * block) else None
-        )
+        is_needed = is_starved or length > 256 * supply.longest
+        return block if is_open_ended or (is_needed and length > 2 * block) else None
 
     def cut(self, kernel: Kernel, fold: Fold, length: int) -> list[Kernel]:
         partial, final, count, _ = blocking.cut(kernel, fold, length, self.slots + len(self.added))
@@ -260,12 +263,8 @@ def _is_too_coarse(fold: Fold, kernel: Kernel, supply: _Supply) -> bool:
     return trips(fold.variables) < supply.enough_rows and rest > supply.longest
 
 
-def _is_long_and_nested(fold: Fold, kernel: Kernel) -> bool:
-    return (
-        not fold.variables <= set(kernel.loops)
-        and trips(fold.loops) >= LONG_NESTED
-        and trips(fold.variables) <= MOST_NESTED
-    )
+def _stages_in(stage: Stage) -> list[Stage]:
+    return [term for term in in_order(stage.operands) if isinstance(term, Stage)]
 
 
 def _reads_of(table: Table, kernel: Kernel) -> list[Read]:
@@ -274,9 +273,8 @@ def _reads_of(table: Table, kernel: Kernel) -> list[Read]:
 
 def _is_worth_repeating(table: Table, kernel: Kernel) -> bool:
     """Whether each read can compute its own element. In a row kernel they then share registers."""
-    inner = (term for term in in_order(table.operands) if isinstance(term, Stage))
     size = trips((*table.variables, *table.loops))
-    return all(stage.variables.isdisjoint(table.loops) for stage in inner) and all(
+    return all(stage.variables.isdisjoint(table.loops) for stage in _stages_in(table)) and all(
         not read.lookups and _evaluations(read, kernel) <= size for read in _reads_of(table, kernel)
     )
 

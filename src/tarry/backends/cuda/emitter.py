@@ -118,7 +118,7 @@ class Emitter:
         for position, loop in enumerate(loops):
             values = [row[position] for row in digits]
             if lanes > 1 and loop is loops[-1]:
-                at = {
+                at: dict[tuple[int, ...], list[Value]] = {
                     (copy, lane): [self.code.value(f"{value.name} * {lanes} + {lane}", value.dtype)]
                     for copy, value in enumerate(values)
                     for lane in range(lanes)
@@ -144,8 +144,7 @@ class Emitter:
     def count(self, loops: Loops, lanes: int = 1) -> Value:
         """The vectors in a nest. It is unsigned, so that a step past the end cannot overflow."""
         total = sizes.product(in_vectors(loops, lanes))
-        # An extent may depend on other loops, but is the same for all their copies.
-        point = points_of(self.axes(variables_of(total)))[0]
+        (point,) = points_of(self.axes(variables_of(total)))
         count = self.indices.size(loops, total, self._symbols(total, point))
         return count.to(self.indices.unsigned)
 

@@ -14,7 +14,7 @@ from tarry.codegen.builder import Value
 from tarry.core import sizes
 from tarry.core.dtypes import DType, float64, int32, int64
 from tarry.core.sizes import Monomial, Operation, Size, Symbol
-from tarry.schedule.indexing import symbols_that_vary
+from tarry.schedule.indexing import Lookup, symbols_that_vary
 
 _DIVIDE = """\
 // `n / d` for `n` below 2**31. The low word of `inverse` is a multiplier, and the high one a shift.
@@ -38,6 +38,10 @@ def linear(index: Size) -> Linear:
         strides[tuple(filter(symbols_that_vary, atoms))] += sizes.product([coefficient, *fixed])
     offset = strides.pop((), 0)
     return Linear(offset, tuple(sorted(strides.items(), key=lambda each: repr(each[0]))))
+
+
+def has_lookup(size: Size) -> bool:
+    return any(isinstance(symbol, Lookup) for symbol in sizes.symbols_of(size))
 
 
 def inverse_of(divisor: int) -> int:
@@ -151,10 +155,9 @@ class Indices:
         if not isinstance(atom, Operation):
             assert isinstance(atom, Symbol)
             return at[atom]
-        left = self.size((atom, "left"), atom.left, at)
-        right = self.size((atom, "right"), atom.right, at)
-        if left.dtype is not right.dtype:
-            left, right = left.to(int64), right.to(int64)
+        dtype = int64 if has_lookup(atom) else self.dtype
+        left = self.size((atom, "left"), atom.left, at, dtype)
+        right = self.size((atom, "right"), atom.right, at, dtype)
         if atom.name in ("min", "max"):
             return left.min(right) if atom.name == "min" else left.max(right)
         if left.dtype is int64 or symbols_that_vary(atom.right) or sizes.bounds(atom.right)[0] < 0:

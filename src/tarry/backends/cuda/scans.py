@@ -85,7 +85,9 @@ class Scans(Strategy):
             for copy in points_of([nest.copies]):
                 for start, carry in zip(starts, carries):
                     run = [{**start, **copy, **lane} for lane in points_of([nest.lanes])]
-                    own = list(accumulate((emitter.at(*scan.operands, at) for at in run), combine))
+                    own = list(
+                        accumulate((emitter.at(scan.operands[0], at) for at in run), combine)
+                    )
                     before = carry.get()
                     if not self.is_serial:
                         before = combine(

@@ -64,10 +64,10 @@ class Sorted(Scattered):
 
 
 class _Keys(NamedTuple):
-    """A number below `count` for each entry, which is equal for entries that share a place."""
+    """A number below `places` for each entry, which is equal for entries that share a place."""
 
-    index: Size
-    count: Size
+    key: Size
+    places: Size
 
 
 def in_parallel(launch: Launch) -> list[Launch]:
@@ -96,24 +96,24 @@ def in_parallel(launch: Launch) -> list[Launch]:
         arrays = launch.arrays
         return launches(Atomic, [])
 
-    if scattered.combiner is None and typical(keys.count) <= SPARSEST_BIDS * typical(count):
-        arrays = (*launch.arrays, Array(keys.count, int64))
-        place, turn = variable("i0", keys.count), Position(int64, (), position, ())
+    if scattered.combiner is None and typical(keys.places) <= SPARSEST_BIDS * typical(count):
+        arrays = (*launch.arrays, Array(keys.places, int64))
+        place, turn = variable("i0", keys.places), Position(int64, (), position, ())
         clear = Kernel((place,), (Store(first, place, Constant(int64, (), Literal.of(0, int64))),))
         # The latest entries bid first, so most others see that they have lost and need no atomic.
         greatest = combiners.folding(primitives.MAXIMUM, int64)
-        bid = Atomic(int64, (turn, *looked_up), keys.index, lookups, greatest)
+        bid = Atomic(int64, (turn, *looked_up), keys.key, lookups, greatest)
         (highest,) = substituted([bid], {loop: loop.extent - 1 - loop for loop in entries})
-        winner = Load(int64, tuple(looked_up), keys.index, lookups, first)
+        winner = Load(int64, tuple(looked_up), keys.key, lookups, first)
         wins = Apply(bool_, (winner, turn), primitives.EQUAL)
         # If entries are empty then so may the array be, and there are no places to bid for.
         once = sizes.minimum(sizes.product(loop.extent for loop in within), 1)
         loops = entries if once == 1 else (variable("once", once), *entries)
         return launches(Chosen, [wins], clear, Kernel(loops, (Store(first, position, highest),)))
 
-    dtype = uint32 if sizes.at_most(keys.count, 1 << 32) else uint64
+    dtype = uint32 if sizes.at_most(keys.places, 1 << 32) else uint64
     arrays = (*launch.arrays, Array(count, dtype), Array(count, int64))
-    wide = Position(int64, tuple(looked_up), keys.index, lookups)
+    wide = Position(int64, tuple(looked_up), keys.key, lookups)
     find = Kernel(entries, (Store(first, position, Apply(dtype, (wide,), primitives.CONVERT)),))
     rank, entry = variable("i0", count), variable("k1", count)
     ranking = Ranking(int64, (Load(dtype, (), entry, (), first),), (entry,))

@@ -5,17 +5,19 @@ A piece starts at addresses of its own, so only the distances within it count.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 
-from tarry.backends.cuda.indices import linear
+from tarry.backends.cuda.indices import has_lookup, linear
 from tarry.backends.cuda.strategy import accesses_of, extent_of
 from tarry.core import sizes
 from tarry.core.sizes import Operation, Size, Symbol, Variable
-from tarry.schedule.indexing import Lookup, operations_in, symbols_that_vary, variable
+from tarry.schedule.indexing import operations_in, symbols_that_vary, variable
 from tarry.schedule.kernel import Fold, Kernel, Loops
 
 # Pieces start at a multiple of the most lanes, so that their vectors stay aligned.
 GRAIN = 16
+# Enough for all of a GPU's memory. Beyond it one launch with 64-bit indices does the work.
+MOST_PIECES = 128
 
 
 def reaches(kernel: Kernel) -> list[Size]:
@@ -26,6 +28,7 @@ def reaches(kernel: Kernel) -> list[Size]:
         operand
         for index in indices
         for operation in operations_in(index)
+        if not has_lookup(operation)
         for operand in (operation.left, operation.right)
     ]
     offsets = [access.index - linear(access.index).offset for access in accesses_of(kernel)]
@@ -38,7 +41,7 @@ def _magnitude(size: Size) -> Size:
     offset, strides = linear(size)
     addends = [_absolute(offset)]
     for atoms, stride in strides:
-        if not any(isinstance(each, Lookup) for atom in atoms for each in atom.symbols):
+        if not any(map(has_lookup, atoms)):
             addends.append(sizes.product([_absolute(stride), *map(_greatest, atoms)]))
     return sizes.total(addends)
 
@@ -73,17 +76,21 @@ def with_sizes(kernel: Kernel, values: Mapping[Symbol, Size]) -> Kernel:
     return kernel.reindexed(lambda index: sizes.substitute(index, values), on_loops)
 
 
-def split(kernel: Kernel, names: Container[str], limit: int) -> Iterator[Kernel]:
+def split(kernel: Kernel, names: Container[str], limit: int) -> list[Kernel]:
     """Pieces, along the loops with these names, of a kernel whose sizes are known.
 
     One that no splitting would bring within the limit is left too large.
     """
-    pending = [kernel]
+    pending: list[Kernel] = [kernel]
+    done: list[Kernel] = []
     while pending:
+        if len(pending) + len(done) > MOST_PIECES:
+            return [kernel]
         piece = pending.pop()
         loops = [loop for loop in piece.loops if loop.name in names and _length(loop) > 1]
-        if reach(piece) <= limit or not loops or reach(_last_point(piece, loops)) > limit // 2:
-            yield piece
+        # Pieces need some room beyond what a single point takes, or there is no end of them.
+        if reach(piece) <= limit or not loops or reach(_last_point(piece, loops)) > limit * 7 // 8:
+            done.append(piece)
             continue
         widest = max(loops, key=lambda loop: _span(piece, loop))
         length = _length(widest)
@@ -92,6 +99,7 @@ def split(kernel: Kernel, names: Container[str], limit: int) -> Iterator[Kernel]
             with_sizes(piece, {widest: start + variable(widest.name, count)})
             for start, count in ((half, length - half), (0, half))
         ]
+    return done
 
 
 def reach(kernel: Kernel) -> int:

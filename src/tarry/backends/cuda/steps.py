@@ -55,7 +55,7 @@ class Call(NamedTuple):
     """Of dynamic shared memory. With the static, at most the 48 KiB that need no opt-in."""
     addresses: tuple[Address, ...]
     scalars: tuple[int, ...]
-    """Positions among the graph's scalars. Floats go as float64, and the rest as 64-bit integers."""
+    """Positions among the graph's scalars. Floats go as float64, and the rest as int64."""
     numbers: tuple[int, ...]
     """Each is an int64."""
 

@@ -114,7 +114,7 @@ def vectors_along(kernel: Kernel, nests: Iterable[Loops], most: int) -> Vectors:
             elif stride not in (0, None) and volume(access) >= largest:
                 # Lanes would pull a warp's addresses even further apart.
                 return Vectors(1, 0)
-    if not contiguous:
+    if not contiguous or not block_counters(kernel).isdisjoint(loops):
         return Vectors(1, 0)
     lanes = min(most, VECTOR_BYTES * 8 // max(access.dtype.bits for access, _ in contiguous))
     wanted = [loop.extent for loop in loops] + [each.index - loop for each, loop in contiguous]
@@ -147,6 +147,11 @@ def unrolled_loops(kernel: Kernel, shared: Sequence[Fold] = ()) -> Loops:
     return tuple(found)
 
 
+def block_counters(kernel: Kernel) -> frozenset[Variable]:
+    """The loops that decide how long a fold is. A thread can be at only one point of each."""
+    return variables_of(*(loop.extent for fold in kernel.find(Fold) for loop in fold.loops))
+
+
 def short_loops(kernel: Kernel) -> Loops:
     """An outer loop to unroll, if it is short and folds do costly work that ignores it."""
     inner = {loop for fold in kernel.find(Fold) for loop in fold.loops}
@@ -158,7 +163,8 @@ def short_loops(kernel: Kernel) -> Loops:
     ]
     for loop in reversed(() if kernel.ordered else kernel.loops):
         is_short = isinstance(loop.extent, int) and loop.extent <= SHORT_AXIS
-        if is_short and any(term.variables and loop not in term.variables for term in costly):
+        is_ignored = any(term.variables and loop not in term.variables for term in costly)
+        if is_short and is_ignored and loop not in block_counters(kernel):
             return (loop,)
     return ()
 

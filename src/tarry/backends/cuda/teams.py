@@ -106,7 +106,9 @@ def is_shared(fold: Fold, kernel: Kernel) -> bool:
     if across(fold) is None and typical(fold.loops[-1].extent) >= 2 * SECTOR:
         return True
     rows = trips(fold.variables)
-    return rows < ENOUGH_THREADS if length >= WARP else length > SECTOR and rows * length <= SMALL
+    if length >= WARP:
+        return len(fold.loops) == 1 or rows < ENOUGH_THREADS
+    return length > SECTOR and rows * length <= SMALL
 
 
 def accumulator_bytes(folds: Sequence[Fold]) -> int:

@@ -17,8 +17,10 @@ from tarry.backends.cuda.teams import SHARED_BYTES
 from tarry.codegen.builder import Value
 from tarry.core import sizes
 from tarry.core.sizes import Variable
+from tarry.schedule.estimates import SHORT_AXIS
 from tarry.schedule.indexing import trips, typical
 from tarry.schedule.kernel import Kernel, Load, Stage
+from tarry.schedule.loops import magnitude
 
 SIDE = WARP
 # One more than a side, so that a column of the square falls in as many banks as a row does.
@@ -90,11 +92,17 @@ def tiles_for(kernel: Kernel) -> Strategy | None:
         load
         for load in kernel.find(Load)
         if not (load.lookups or load.dtype.is_packed or load.index in stored)
-        and load.stride(along) not in (0, 1, -1, None)
+        and load.stride(along) is not None
         and volume(load) > SMALL
     ]
+
+    def is_turned(load: Load, down: Variable) -> bool:
+        near, far = load.stride(down), load.stride(along)
+        assert far is not None
+        return isinstance(near, int) and 0 < abs(near) <= SHORT_AXIS < magnitude(far)
+
     for down in reversed(outer):
-        turned = [load for load in strided if load.stride(down) in (1, -1)]
+        turned = [load for load in strided if is_turned(load, down)]
         if turned and min(typical(down.extent), typical(along.extent)) >= SIDE // 2:
             room = SHARED_BYTES // (SIDE * PITCH * max(load.dtype.itemsize for load in turned))
             return Tiles(kernel, down, turned[:room])
