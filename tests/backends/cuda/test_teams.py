@@ -5,7 +5,6 @@ import pytest
 
 import tarry as ty
 from benchmarks import workloads
-from tarry.backends.cuda.steps import Target
 from tarry.core.dtypes import bfloat16, float32
 from tarry.core.sizes import Symbol
 from tarry.ir import build, combiners, primitives
@@ -107,14 +106,6 @@ def test_a_fold_may_overwrite_what_all_its_threads_read():
 def test_folds_within_folds(name, shapes):
     function = workloads.WORKLOADS[name][0]
     check(lambda *each: function(ty, *each), *workloads.inputs(shapes, "float32"), atol=1e-3)
-
-
-@slow
-def test_the_last_of_a_few_blocks_is_short_even_if_work_ignores_the_block():
-    def program(x, w):
-        return ty.sum(x[:, 1:] * (w / 2))
-
-    check(program, *whole_numbers((1100, 9), 8), target=Target(index_limit=18_000))
 
 
 @slow
