@@ -17,6 +17,7 @@ from tarry.onnx.operators import (  # noqa: F401
     pooling,
     products,
     quantization,
+    randomness,
     recurrent,
     reductions,
     resizing,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from onnx import TensorProto
@@ -32,10 +32,14 @@ _HOLDERS: dict[int, type] = {
 _RoundMode = Literal["up", "down", "nearest"]
 
 
+def _held(x: Known) -> np.ndarray[Any, Any]:
+    return x.array.astype(_HOLDERS[x.code])
+
+
 def readable(x: Operand) -> Tensor:
     """`x` as a tensor. A constant of a type that Tarry lacks comes in a wider one."""
     if isinstance(x, Known) and x.code in _HOLDERS:
-        return ty.asarray(x.array.astype(_HOLDERS[x.code]))
+        return x.as_made_by(_held)
     return tensor_of(x)
 
 

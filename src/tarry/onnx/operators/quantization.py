@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto
 
@@ -44,15 +46,15 @@ def _is_all(zero: Operand | None, value: int) -> bool:
     return bool(np.all(zero.array.astype(np.float32) == value))
 
 
-def _signed(x: Known) -> Tensor:
+def _signed(x: Known) -> np.ndarray[Any, Any]:
     """A constant of UINT4, which Tarry lacks, less 8. That takes no more room."""
-    return ty.asarray((x.array.astype(np.int8) - 8).astype(numpy_dtype(ty.int4)))
+    return (x.array.astype(np.int8) - 8).astype(numpy_dtype(ty.int4))
 
 
 def _symmetric(x: Operand, zero: Operand | None) -> tuple[Tensor, Tensor | None]:
     """Codes and their zero point, both shifted if that makes it zero, and then it is None."""
     if isinstance(x, Known) and x.code == TensorProto.UINT4 and isinstance(zero, Known):
-        return _signed(x), None if _is_all(zero, 8) else _signed(zero)
+        return x.as_made_by(_signed), None if _is_all(zero, 8) else zero.as_made_by(_signed)
     codes = readable(x)
     if codes.dtype == ty.uint8 and _is_all(zero, 128):
         return converted(codes ^ 128, ty.int8), None
