@@ -47,15 +47,13 @@ def own_settings() -> Iterator[None]:
 
 def settings_to_run() -> AbstractContextManager[Any]:
     """Enough to run a program. It is cheap unless the user is debugging."""
-    config: Any = jax.config
-    is_debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+    is_debugging = jax.debug_nans.value or jax.debug_infs.value
     return own_settings() if is_debugging else jax.enable_x64(True)
 
 
 def is_reading_guarded() -> bool:
     """Whether the user has asked jax to object to a transfer to the host."""
-    config: Any = jax.config
-    return config.jax_transfer_guard_device_to_host not in (None, "allow")
+    return jax.transfer_guard_device_to_host.value not in (None, "allow")
 
 
 @functools.cache

@@ -47,7 +47,8 @@ class XlaProgram:
         self._parameters = {n.payload: n for n in graph.nodes if n.primitive is PARAMETER}
         self._used = picker(list(self._parameters))
         self._numbers = Numbers(graph)
-        self._by_arguments: dict[Hashable, Plan] = {}
+        self._by_arguments: dict[Hashable, tuple[Plan, bool]] = {}
+        """With each, whether all the inputs are where it wants them."""
         self._by_needs: dict[Hashable, Plan] = {}
         self._last: Plan | None = None
 
@@ -62,10 +63,10 @@ class XlaProgram:
         key = (self._numbers.key(sizes), *layouts)
         results: list[Buffer] = []
         try:
-            plan = self._by_arguments.get(key) or self._plan(key, layouts, sizes)
+            plan, is_placed = self._by_arguments.get(key) or self._plan(key, layouts, sizes)
             self._last, start = plan, time.perf_counter_ns()
             for part in plan.parts:
-                results += part.run(inputs, scalars, sizes)
+                results += part.run(inputs, scalars, sizes, is_placed)
         except jax.errors.JaxRuntimeError as error:
             raise _translated(error) from None
         if timings is not None:
@@ -92,7 +93,7 @@ class XlaProgram:
 
     def _plan(
         self, key: tuple[Any, ...], layouts: Sequence[Layout | None], symbols: Mapping[Symbol, int]
-    ) -> Plan:
+    ) -> tuple[Plan, bool]:
         # Whether a whole value is on the host or on some devices makes no other program.
         inputs = {
             position: given
@@ -105,11 +106,14 @@ class XlaProgram:
             plan = self._cut(inputs, symbols)
             for part in plan.parts:
                 part.compilation.compile()
-        for cache, its_key in ((self._by_needs, needs), (self._by_arguments, key)):
-            for oldest in list(cache)[: 1 - MOST_COMPILATIONS]:
-                cache.pop(oldest, None)
-            cache[its_key] = plan
-        return plan
+        found = dict(zip(self._parameters, layouts))
+        is_placed = all(
+            [found[position] for position in each.positions] == each.input_layouts
+            for each in [part.compilation for part in plan.parts]
+        )
+        _keep(self._by_needs, needs, plan)
+        _keep(self._by_arguments, key, (plan, is_placed))
+        return plan, is_placed
 
     def _cut(self, inputs: Mapping[int, Layout], symbols: Mapping[Symbol, int]) -> Plan:
         places = partitioning.places_in(self._graph, inputs)
@@ -145,11 +149,15 @@ class Part:
         """The last numbers, which are often the next, and their arrays on the devices."""
 
     def run(
-        self, inputs: Sequence[Buffer], scalars: Sequence[float], symbols: Mapping[Symbol, int]
+        self,
+        inputs: Sequence[Buffer],
+        scalars: Sequence[float],
+        symbols: Mapping[Symbol, int],
+        is_placed: bool,
     ) -> list[XlaBuffer]:
         compilation = self.compilation
         given: Sequence[Any] = self._given(inputs)
-        if _layouts_of(given) != compilation.input_layouts:
+        if not is_placed:
             given = [
                 buffer if found is wanted else _placed(buffer, wanted, place in compilation.donated)
                 for place, (buffer, found, wanted) in enumerate(
@@ -200,6 +208,12 @@ class Part:
 
 
 _array_of = operator.attrgetter("jax_array")
+
+
+def _keep(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    for oldest in list(cache)[: 1 - MOST_COMPILATIONS]:
+        cache.pop(oldest, None)
+    cache[key] = value
 
 
 def _layouts_of(given: Sequence[Buffer]) -> list[Layout | None]:
