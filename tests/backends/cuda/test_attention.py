@@ -7,6 +7,7 @@ import tarry as ty
 from tarry import models, nn
 from tarry.backends.cuda import attention, strips
 from tarry.core import sizes
+from tarry.schedule.indexing import trips
 from tests.models import tiny
 from tests.support.gpu.watching import assert_close
 
@@ -41,7 +42,9 @@ def by_definition(query, key, value, allowed=True):
 def test_few_queries_with_grouped_heads(watcher, shape, settings, tolerance):
     arrays = operands(*shape, **settings)
     assert_close(watcher.run(attend, *arrays), by_definition(*arrays), tolerance)
-    assert watcher.kinds == ["OneQuery", "Generated"]
+    assert watcher.kinds == ["OneQuery", "JoinShares"]
+    heads, groups, queries, *_ = shape
+    assert trips(watcher.steps[0].design.queries) == heads // groups * queries
 
 
 @slow
@@ -88,7 +91,7 @@ def test_one_program_for_every_length_of_a_cache(watcher):
     for n in (1, 128, 129, 260):
         expected = by_definition(query, key[..., :n, :], value[..., :n, :])
         assert_close(step(*tensors, n).numpy(), expected, 2e-6)
-    assert watcher.kinds == ["OneQuery", "Generated"]
+    assert watcher.kinds == ["OneQuery", "JoinShares"]
 
 
 @slow
@@ -128,7 +131,8 @@ def test_decoders_reach_the_kernels(watcher, tmp_path, kind, format):
     assert [first, *tokens] == expected
     layers, programs = 2, sum(len(planned.steps) > 10 for planned in watcher.plans)
     assert watcher.kinds.count("OneQuery") == layers * programs > 0
-    assert watcher.kinds.count("Gemv") >= (4 * layers + 1) * programs
+    # A product as small as these may be fused into the norm that follows it.
+    assert watcher.kinds.count("Gemv") >= 4 * layers * programs
 
 
 @pytest.fixture
@@ -165,7 +169,7 @@ def test_strips_of_any_length(watcher, small_strips):
 
 @pytest.mark.parametrize("heads", [1, 32])
 def test_memory_is_linear_in_the_sequence(watcher, heads):
-    for length in (1 << 13, 1 << 16):
+    for length in (1 << 13, 1 << 16, 1 << 18):
         planned_attention(watcher, (1, heads, length, 64))
         one_tile = heads * strips.TILE_ROWS * length * 4
         arena = sizes.evaluate(watcher.plans[0].memory.arena, {})

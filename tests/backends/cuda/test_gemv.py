@@ -95,7 +95,7 @@ def test_floats_with_an_epilogue_that_overwrites_its_operand(watcher, dtype):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (lambda x, w, v: (w @ x) * (v @ x), [(64,), (20, 64), (20, 64)]),
+        (lambda x, w, v: (x @ w.T) * (x @ v.T), [(64,), (20, 64), (20, 64)]),
         (lambda x, w, v: w[:, 1:65] @ x, [(64,), (20, 68), (1,)]),
         (lambda x, w, v: x @ w.mT, [(3, 2, 64), (3, 20, 64), (1,)]),
         (lambda x, w, v: (w + v) @ x, [(64,), (20, 64), (20, 64)]),

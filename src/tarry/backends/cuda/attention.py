@@ -1,7 +1,7 @@
 """Attention for one query or a few, in one pass over the keys and the values.
 
 Blocks take turns at tiles of keys, each with a running softmax, and all the query heads of a group
-share what is loaded. An ordinary kernel then weighs the blocks' partial results together.
+share what is loaded. A second kernel then weighs the blocks' partial results together.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tarry.backends.cuda.attention_shares import joined
 from tarry.backends.cuda.contractions import among, loads_in, points, products_of
 from tarry.backends.cuda.designs import Design, DesignedStep, remainders_of
-from tarry.backends.cuda.softmax_chain import Attention, with_result
+from tarry.backends.cuda.softmax_chain import Attention
 from tarry.backends.cuda.steps import VECTOR_BYTES, WARP, Step, Target
 from tarry.backends.cuda.strategy import ceil_power
 from tarry.backends.cuda.writer import Registers, Shared, Writer
@@ -23,10 +24,9 @@ from tarry.codegen.builder import Value
 from tarry.core import sizes
 from tarry.core.sizes import Size, Variable
 from tarry.ir import primitives
-from tarry.ir.primitives import Primitive
 from tarry.schedule.indexing import flatten_loops, trips, variable
-from tarry.schedule.kernel import Apply, Fold, Indexed, Kernel, Load, Loops, Result, Store, Term
-from tarry.schedule.launch import Array, Launch
+from tarry.schedule.kernel import Indexed, Kernel, Load, Loops, Result, Store, Term
+from tarry.schedule.launch import Array
 
 # A tile has one key for each thread.
 THREADS = 128
@@ -40,6 +40,8 @@ REGISTERS = 64
 IN_FLIGHT = 8
 # Several for each multiprocessor of an H100, so that some load while others are at a barrier.
 ENOUGH_BLOCKS = 512
+# Blocks for one head of keys. One thread adds up a result from all of them.
+MOST_SHARES = 64
 
 
 class _Side(NamedTuple):
@@ -57,7 +59,7 @@ class _Side(NamedTuple):
         return math.gcd(VECTOR_BYTES // max(widest, 2), self.width)
 
 
-def claim(found: Attention, target: Target) -> list[Launch | Step] | None:
+def claim(found: Attention, target: Target) -> list[Step] | None:
     launch, fold, (key,) = found.launch, found.fold, found.fold.loops
     loops, (depth,) = launch.kernel.loops, found.dot.loops
     query, keys = sorted(products_of(found.dot)[0], key=lambda factor: key in factor.variables)
@@ -72,10 +74,11 @@ def claim(found: Attention, target: Target) -> list[Launch | Step] | None:
         for term, loop in ((keys, depth), (found.value, *features))
         if isinstance(loop.extent, int) and loop.extent <= WIDEST_HEAD
     ]
-    if len(sides) < 2 or trips(queries) > MOST_QUERIES:
+    if len(sides) < 2 or trips(among(loops, weights - found.value.variables)) > MOST_QUERIES:
         return None
 
-    most = sizes.ceil_divide(ENOUGH_BLOCKS, sizes.maximum(points(batch), 1))
+    wanted = sizes.ceil_divide(ENOUGH_BLOCKS, sizes.maximum(points(batch), 1))
+    most = sizes.minimum(wanted, MOST_SHARES)
     share = variable("share", sizes.minimum(sizes.ceil_divide(key.extent, THREADS), most))
     rows = (*batch, *queries, share)
     nests = [(*rows, *features), rows, rows]
@@ -88,42 +91,9 @@ def claim(found: Attention, target: Target) -> list[Launch | Step] | None:
     )
     design = OneQuery(Kernel(nests[0], stores), found, query, *sides, batch, queries, share)
     return [
-        DesignedStep(launch._replace(kernel=design.kernel, arrays=arrays), design, target),
-        launch._replace(kernel=_joined(found, share, partials), arrays=arrays),
+        DesignedStep(launch._replace(kernel=each.kernel, arrays=arrays), each, target)
+        for each in (design, joined(found, share, features[0], partials))
     ]
-
-
-def _joined(found: Attention, share: Variable, partials: Sequence[Load]) -> Kernel:
-    """The launch's kernel, with its folds over shares in place of those over keys.
-
-    The shift and the divisor stay as they were written, and so do their NaNs and zeros.
-    """
-    dtype = found.fold.dtype
-
-    def apply(primitive: Primitive, *operands: Term) -> Term:
-        return Apply(dtype, operands, primitive)
-
-    def own(name: str) -> tuple[Variable, list[Term]]:
-        loop = variable(name, share.extent)
-        indices = (sizes.substitute(each.index, {share: loop}) for each in partials)
-        return loop, [Load(dtype, (), at, (), each.slot) for at, each in zip(indices, partials)]
-
-    def folded(like: Fold, loop: Variable, term: Term) -> Term:
-        return Result(dtype, (Fold(dtype, (term,), (loop,), like.combiner),), 0)
-
-    loop, (_, peak, _) = own("peaks")
-    shift = with_result(found.shift, found.peak, folded(found.peak, loop, peak))
-
-    def scale(peak: Term) -> Term:
-        return apply(primitives.EXP, apply(primitives.SUBTRACT, peak, shift))
-
-    loop, (_, peak, total) = own("totals")
-    total = folded(found.total, loop, apply(primitives.MULTIPLY, total, scale(peak)))
-    divisor = with_result(found.divisor, found.total, total)
-    loop, (sums, peak, _) = own("sums")
-    weight = apply(primitives.DIVIDE, scale(peak), divisor)
-    (fold,) = folded(found.total, loop, apply(primitives.MULTIPLY, sums, weight)).operands
-    return found.launch.kernel.with_terms(lambda old, term: fold if old is found.fold else term)
 
 
 @dataclass(frozen=True, eq=False)

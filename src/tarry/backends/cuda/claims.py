@@ -19,7 +19,11 @@ _CLAIMS = (sorting.claim, gemv.claim, products.claim, tiled.claim)
 def lower(launch: Launch, target: Target) -> list[Step]:
     """The steps of one launch."""
     pieces = next(filter(None, (claim(launch, target) for claim in _CLAIMS)), [launch])
-    return list(_generated(pieces, target))
+    return [
+        step
+        for piece in pieces
+        for step in (generate(piece, target) if isinstance(piece, Launch) else [piece])
+    ]
 
 
 def join_chains(
@@ -49,8 +53,8 @@ def _with_attention(
         found = chains.attention_at(position)
         if found is None or not all(_is_launch(items[member]) for member in found[1]):
             continue
-        if (pieces := attention.claim(found[0], target)) is not None:
-            items[position] = list(_generated(pieces, target))
+        if (steps := attention.claim(found[0], target)) is not None:
+            items[position] = steps
             for member in found[1]:
                 items[member] = []
     return [each for item in items for each in item]
@@ -58,8 +62,3 @@ def _with_attention(
 
 def _is_launch(item: Sequence[Launch | Step]) -> bool:
     return len(item) == 1 and isinstance(item[0], Launch)
-
-
-def _generated(pieces: Sequence[Launch | Step], target: Target) -> Iterator[Step]:
-    for piece in pieces:
-        yield from generate(piece, target) if isinstance(piece, Launch) else [piece]

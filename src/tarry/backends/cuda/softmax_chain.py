@@ -33,11 +33,9 @@ from tarry.schedule.kernel import (
     Load,
     Ranking,
     Read,
-    Result,
     Stage,
     Table,
     Term,
-    rewrite,
 )
 from tarry.schedule.launch import Array, Launch
 from tarry.schedule.loops import plan_loops
@@ -149,8 +147,8 @@ class _Inliner:
             for store, array in zip(kernel.stores, member.writes):
                 table = Table(array.dtype, (store.value,), kernel.loops)
                 self.definitions[self.slots.setdefault(array, len(self.slots))] = table
-        # Planned first, which parts a loop over heads into groups and their members.
-        kernel = plan_loops(self.last.kernel).with_terms(self._expanded)
+        # Planning parts a loop over heads into groups and their members.
+        kernel = plan_loops(self.last.kernel.with_terms(self._expanded))
         nodes = {node: None for each in (*self.chain, self.last) for node in each.nodes}
         return Launch(kernel, tuple(self.slots), tuple(self.scalars), tuple(nodes))
 
@@ -246,9 +244,3 @@ def _folds(fold: Fold, primitive: Primitive, term: Term, key: Variable) -> bool:
     if [loop.extent for loop in fold.loops] != [key.extent]:
         return False
     return fold.operands[0] is substituted(term, {key: fold.loops[0]})
-
-
-def with_result(term: Term, fold: Fold, value: Term) -> Term:
-    """`term`, with `value` in place of the result of `fold`."""
-    result = Result(fold.dtype, (fold,), 0)
-    return rewrite([term], lambda old, new: value if old is result else new)[0]

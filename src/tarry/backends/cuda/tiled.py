@@ -187,10 +187,12 @@ class Tiled(Design):
         """
         found, slab, width = self.found, right.shared, right.width
         with writer.unrolled(left.count, 1) as turn:
-            with writer.unrolled(left.count) as row, writer.unrolled(right.count) as column:
-                at = left.place * width + right.position(right.place, column)
-                with writer.when(row.equals(turn)):
-                    slab[at] = sums[row, column]
+            with writer.unrolled(right.count) as column:
+                # Picked by selects: a branch would be turned into an index, and spill the sums.
+                chosen = sums[0, column]
+                for number in range(1, left.count):
+                    chosen = turn.equals(number).choose(sums[number, column], chosen)
+                slab[left.place * width + right.position(right.place, column)] = chosen
             writer.barrier()
             with writer.stepping(writer.thread, SIDE * width, THREADS) as at:
                 row = left.first + writer.wide(left.position(at / width, turn))
