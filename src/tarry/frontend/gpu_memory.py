@@ -46,7 +46,7 @@ class Export(Buffer):
 
     def __del__(self) -> None:  # type: ignore[override]
         # A consumer lets go when its work is in its streams, not when that work is done.
-        self._gpu.has_foreign_work = True
+        self._gpu.note_foreign_work()
 
 
 def holds(node: Node, device: Device) -> bool:

@@ -21,6 +21,7 @@ from tarry.ir.file_form import Reader, Writer, position, require, typed
 from tarry.ir.graph import Graph
 from tarry.ir.node import Node
 from tarry.ir.primitives import MEASURE, PARAMETER, RESHAPE, SCALAR
+from tarry.runtime import transfers
 from tarry.transforms import archive
 from tarry.transforms.archive import Array, PathLike
 from tarry.transforms.declared import Argument, Declaration, TensorArgument
@@ -179,8 +180,8 @@ def _decode(
     declared = _read_declaration(contents, reader)
     graph = reader.graph(contents["graph"], declared.symbols)
     weights = [
-        Storage(*archive.get(arrays, entry), device, None)
-        for entry in typed(contents["weights"], list)
+        Storage(transfers.node_for(device, node), dtype, device, None)
+        for node, dtype in (archive.get(arrays, each) for each in typed(contents["weights"], list))
     ]
     inputs = [*declared.tensors, *((each.node.shape, each.node.dtype) for each in weights)]
     written = [position(each, len(inputs)) for each in typed(contents["writes"], list)]

@@ -140,7 +140,6 @@ def write(gpu: Gpu, pointer: int, source: Buffer) -> None:
     if isinstance(source, CudaBuffer) and source.gpu is not None:
         gpu.copy(pointer, source.gpu, source.pointer, source.nbytes)
     else:
-        gpu.upload(pointer, source.address, source.nbytes)
-    # Its owner may change or free it at once, and if it is pinned it has not been read yet.
-    if not source.is_owned:
+        gpu.upload(pointer, source)
+    if not source.is_owned:  # Its owner may change or free it at once.
         gpu.wait()

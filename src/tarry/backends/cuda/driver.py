@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from cuda.bindings import driver as cuda
@@ -41,6 +42,8 @@ _STICKY = frozenset(
         "MISALIGNED_ADDRESS",
     )
 )
+# Waiting for a whole context is an error while one of its streams is capturing, and spoils that.
+_capturing = threading.RLock()
 
 
 class DriverError(EvaluationError):
@@ -137,7 +140,8 @@ def pop_context() -> None:
 
 
 def wait_for_context() -> None:
-    _call("cuCtxSynchronize")
+    with _capturing:
+        _call("cuCtxSynchronize")
 
 
 def create_stream(*, follows_legacy: bool) -> Handle:
@@ -183,7 +187,8 @@ def allocate(nbytes: int) -> int:
 
 
 def free(address: int) -> None:
-    _call("cuMemFree", address)
+    with _capturing:
+        _call("cuMemFree", address)
 
 
 def free_memory() -> int:
@@ -194,7 +199,7 @@ def free_memory() -> int:
 
 
 def upload(target: int, source: int, nbytes: int, stream: Handle) -> None:
-    """Pageable memory has been read when this returns. Pinned memory is read in stream order."""
+    """The source may be read at any time until the stream gets there."""
     _call("cuMemcpyHtoDAsync", target, source, nbytes, stream)
 
 
@@ -280,13 +285,19 @@ def add_graph(graph: Handle, after: list[Handle], child: Handle) -> Handle:
     return _call("cuGraphAddChildGraphNode", graph, after, len(after), child)
 
 
-def begin_capture(stream: Handle) -> None:
-    # The other modes make calls such as cuMemAlloc fail meanwhile, in finalisers too.
-    _call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-
-
-def end_capture(stream: Handle) -> Handle:
-    return _call("cuStreamEndCapture", stream)
+def captured(stream: Handle, enqueue: Callable[[], None]) -> Handle:
+    """A graph of the work that `enqueue` puts in `stream`, which does not run it."""
+    # The other modes would make calls such as cuMemAlloc fail meanwhile, in finalisers too.
+    mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with _capturing:
+        try:
+            _call("cuStreamBeginCapture", stream, mode)
+            enqueue()
+        except BaseException:
+            with suppress(DriverError):  # The stream must not be left capturing.
+                destroy_graph(_call("cuStreamEndCapture", stream))
+            raise
+        return _call("cuStreamEndCapture", stream)
 
 
 def destroy_graph(graph: Handle) -> None:

@@ -9,9 +9,14 @@ from collections.abc import Callable
 from tarry.backends.cuda import devices, driver, nvrtc
 from tarry.backends.cuda.driver import Handle
 from tarry.backends.cuda.memory import Block, Pool
+from tarry.core.buffer import Buffer
 from tarry.core.device import Device, ordinal_of
 from tarry.core.errors import TarryError
 from tarry.core.metrics import counters
+
+# Host memory is kept alive for this many small uploads, so that none of them has to wait.
+MOST_UPLOADS = 256
+SMALL_UPLOAD_BYTES = 1 << 18
 
 
 class GpuMemoryError(TarryError, MemoryError):
@@ -35,8 +40,9 @@ class Gpu:
         self.parameters = driver.Parameters()
         """For the holder of the lock."""
         self.pool = Pool(self.facts.memory)
-        self.has_foreign_work = False
-        """Whether another library's streams may still be using memory that it has given back."""
+        self._foreign_work = self._finished_foreign_work = object()
+        self._uploading: list[Buffer] = []
+        """The driver does not promise to have read these until the stream is waited for."""
         self._retired: list[tuple[Callable[[Handle], None], Handle]] = []
         with self:
             # PyTorch works in the legacy stream by default, and so takes turns with this one.
@@ -52,27 +58,35 @@ class Gpu:
         driver.pop_context()
 
     def wait(self) -> None:
+        uploading, self._uploading = self._uploading, []
         with self:
             driver.wait_for_stream(self.stream)
+        uploading.clear()
 
     def hold_back(self, stream: int) -> None:
         """Make another library's stream wait for the work that is now in this one."""
         with self, driver.event(self.stream) as mark:
             driver.hold_until(driver.stream_at(stream), mark)
 
-    def upload(self, target: int, source: int, nbytes: int) -> None:
+    def upload(self, target: int, source: Buffer) -> None:
         with self:
-            if nbytes:
-                driver.upload(target, source, nbytes, self.stream)
+            if source.nbytes:
+                driver.upload(target, source.address, source.nbytes, self.stream)
+        self._uploading.append(source)
+        if source.nbytes > SMALL_UPLOAD_BYTES or len(self._uploading) > MOST_UPLOADS:
+            self.wait()
 
     def download(self, target: int, source: int, nbytes: int) -> None:
         with self:
+            self.wait_for_foreign_work()
             if nbytes:
                 driver.download(target, source, nbytes, self.stream)
-                driver.wait_for_stream(self.stream)
+        self.wait()
 
     def copy(self, target: int, origin: Gpu, source: int, nbytes: int) -> None:
         """From the memory of `origin`, which may be this GPU."""
+        with origin:
+            origin.wait_for_foreign_work()
         if nbytes and origin is self:
             with self:
                 driver.copy(target, source, nbytes, self.stream)
@@ -84,11 +98,15 @@ class Gpu:
                 driver.copy_between(*ends, nbytes, self.stream)
                 driver.wait_for_stream(self.stream)
 
+    def note_foreign_work(self) -> None:
+        """Another library has given memory back, and its streams may still be using it."""
+        self._foreign_work = object()
+
     def wait_for_foreign_work(self) -> None:
-        """Call it between getting hold of memory and writing to it."""
-        if self.has_foreign_work:
-            self.has_foreign_work = False
+        """Call it between getting hold of memory and using it."""
+        if (latest := self._foreign_work) is not self._finished_foreign_work:
             driver.wait_for_context()
+            self._finished_foreign_work = latest
 
     def allocate(self, nbytes: int, *, is_arena: bool = False) -> Block:
         take = self.pool.take_arena if is_arena else self.pool.take
@@ -104,14 +122,18 @@ class Gpu:
         try:
             return take(nbytes)
         except MemoryError:
-            raise GpuMemoryError(
-                f"{self.device} is out of memory: {_in_mebibytes(nbytes)} are wanted, and "
-                f"{_in_mebibytes(driver.free_memory())} of its {_in_mebibytes(self.facts.memory)} "
-                f"are free. Tarry holds {_in_mebibytes(self.pool.held_bytes)}"
-            ) from None
+            raise self.shortage(nbytes) from None
+
+    def shortage(self, wanted: int) -> GpuMemoryError:
+        return GpuMemoryError(
+            f"{self.device} is out of memory: {_in_mebibytes(wanted)} are wanted, and "
+            f"{_in_mebibytes(driver.free_memory())} of its {_in_mebibytes(self.facts.memory)} "
+            f"are free. Tarry holds {_in_mebibytes(self.pool.held_bytes)}"
+        )
 
     def make_room(self) -> None:
         """Give the driver back all that is not in use."""
+        self.wait()
         gc.collect()  # A cycle may be all that holds a tensor.
         self.destroy_retired()
         self.pool.free_idle()

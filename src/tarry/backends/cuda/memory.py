@@ -35,8 +35,7 @@ class Pool:
         self._memory = memory
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
         self._arenas: list[Block] = []
-        self._wanted: set[int] = set()
-        """The capacities that have been reused since the pool was last trimmed."""
+        self._given_up: set[int] = set()
         self._held: set[Block] = set()
 
     @property
@@ -49,13 +48,10 @@ class Pool:
         return sum(capacity * len(blocks) for capacity, blocks in self._idle.copy().items())
 
     def take(self, nbytes: int) -> Block:
-        capacity = capacity_for(nbytes)
         try:
-            block = self._idle[capacity].pop()
+            return self._idle[capacity_for(nbytes)].pop()
         except IndexError:
             return self._fresh(nbytes)
-        self._wanted.add(capacity)
-        return block
 
     def give_back(self, block: Block) -> None:
         self._idle[block.capacity].append(block)
@@ -78,12 +74,11 @@ class Pool:
         self._free([*self._idle.copy().values(), self._arenas])
 
     def _fresh(self, nbytes: int) -> Block:
-        if nbytes > self._memory:
-            raise MemoryError
         if self.idle_bytes > IDLE_SHARE * self._memory:
-            # A loop's blocks stay, since they would only have to be allocated again.
-            wanted, self._wanted = self._wanted, set()
-            self._free(blocks for each, blocks in self._idle.copy().items() if each not in wanted)
+            # A capacity that comes back after being given up is part of a loop, and so it stays.
+            idle = {each: blocks for each, blocks in self._idle.copy().items() if blocks}
+            self._free([blocks for each, blocks in idle.items() if each not in self._given_up])
+            self._given_up.update(idle)
         capacity = capacity_for(nbytes)
         try:
             block = Block(driver.allocate(capacity), capacity)

@@ -55,7 +55,9 @@ def check_architecture(architecture: int, name: str) -> None:
 
 def flags(architecture: int) -> list[str]:
     # A cubin loads on any driver of its major version, where PTX would need one as new as NVRTC.
-    return [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--fmad=false"]
+    target = f"--gpu-architecture=sm_{architecture}"
+    # No kernel uses textures or the device's runtime, and parsing their declarations takes time.
+    return [target, "--std=c++17", "--fmad=false", "--minimal"]
 
 
 def compile_source(source: str, architecture: int) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tarry.backends.cuda import driver
 from tarry.backends.cuda.buffers import CudaBuffer, copy_to
 from tarry.backends.cuda.commands import Script, Writer
+from tarry.backends.cuda.gpu import GpuMemoryError
 from tarry.backends.cuda.loader import Loader
 from tarry.backends.cuda.memory import capacity_for
 from tarry.backends.cuda.planning import Planned
@@ -73,6 +74,9 @@ class CudaProgram:
             known = {symbol: each for symbol, each in zip(symbols, values) if each is not None}
             found = evaluate(*[known[symbol] for symbol in needed])
             *offsets, arena = _spaced(found[len(results) :])
+            # Before the script, whose length grows with sizes that no GPU could hold.
+            if (total := sum(found[: len(results)]) + found[-1]) > loader.gpu.facts.memory:
+                raise loader.gpu.shortage(total)
             return _Measures(arena, offsets, found[: len(results)], writer.script(known))
 
         self._measure, self._replays = measure, Replays(self._gpu)
@@ -80,7 +84,8 @@ class CudaProgram:
             if symbols:
                 writer.load_likely_kernels()
             else:
-                measure()
+                with suppress(GpuMemoryError):  # A run raises it again, and can name the tensor.
+                    measure()
 
     def run(
         self,

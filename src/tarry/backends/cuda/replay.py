@@ -11,11 +11,10 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 
 from tarry.backends.cuda import driver
 from tarry.backends.cuda.commands import Command, KernelCommand, LibraryCommand, Script
-from tarry.backends.cuda.driver import DriverError, Handle
+from tarry.backends.cuda.driver import Handle
 from tarry.backends.cuda.gpu import Gpu
 
 # A shorter script is launched about as quickly without a graph.
@@ -50,15 +49,8 @@ class _Graph:
     def _add_captured(
         self, after: list[Handle], command: LibraryCommand, frame: Sequence[int]
     ) -> Handle:
-        stream = self._gpu.capturing_stream
-        try:
-            driver.begin_capture(stream)
-            command.enqueue(self._gpu, frame, stream)
-        except BaseException:
-            with suppress(DriverError):  # The stream must not be left capturing.
-                driver.destroy_graph(driver.end_capture(stream))
-            raise
-        child = driver.end_capture(stream)
+        gpu, stream = self._gpu, self._gpu.capturing_stream
+        child = driver.captured(stream, lambda: command.enqueue(gpu, frame, stream))
         try:
             return driver.add_graph(self._graph, after, child)
         finally:
