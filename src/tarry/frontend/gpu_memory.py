@@ -18,6 +18,7 @@ from tarry.frontend.views import View
 from tarry.ir import build
 from tarry.ir.node import Node
 from tarry.runtime.evaluate import evaluate
+from tarry.runtime.host import concrete
 
 # As DLPack numbers them. A greater number is a stream's handle.
 _NO_STREAM, _LEGACY_STREAM = -1, 1
@@ -59,7 +60,7 @@ def opened(node: Node) -> NDArray[Any]:
     # In a new buffer, since a copy that the host has kept is about to go stale.
     buffer = node.payload = node.payload.hand_over()
     whole = Buffer(buffer.pointer, buffer.nbytes, buffer)
-    return whole.array(node.shape, node.dtype).view(GpuArray)
+    return whole.array(concrete(node.shape, {}), node.dtype).view(GpuArray)
 
 
 def loan(memory: NDArray[Any], device: Device) -> CudaBuffer:

@@ -127,7 +127,8 @@ class CudaProgram:
 
     def _placed(self, inputs: Sequence[Buffer]) -> tuple[list[CudaBuffer], bool]:
         """The inputs on this GPU, and whether another library can reach any of them."""
-        gpu, buffers, is_shared = self._gpu, [], False
+        gpu, is_shared = self._gpu, False
+        buffers: list[CudaBuffer] = []
         for number in self._inputs:
             buffer = inputs[number]
             if type(buffer) is not CudaBuffer or buffer.gpu is not gpu:
