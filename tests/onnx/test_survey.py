@@ -76,3 +76,8 @@ def test_the_manual_lists_the_operators_that_are_implemented_and_those_that_are_
     sections = dict(re.findall(r"^### (.+)\n\n((?:.+\n)+)", page, re.MULTILINE))
     listed = {title: re.findall(r"\w+", names) for title, names in sections.items()}
     assert [listed["Implemented"], listed["Refused"]] == list(operators_by_support())
+
+
+def test_a_constant_of_such_a_type_cannot_be_an_output(tmp_path):
+    with pytest.raises(ty.ModelError, match="the element type STRING: output 'y'"):
+        loaded(parsed('g () => (y) { y = Constant<value_string = "text">() }'), tmp_path)

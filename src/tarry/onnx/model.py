@@ -14,11 +14,11 @@ import tarry as ty
 import tarry.onnx.operators
 from tarry import Tensor
 from tarry.onnx import files
-from tarry.onnx.graph import Functions, Graph
+from tarry.onnx.graph import Functions, Graph, Port
 from tarry.onnx.inputs import Inputs, described, for_one_item
 from tarry.onnx.interpreter import Run
 from tarry.onnx.reading import read_model
-from tarry.onnx.survey import survey
+from tarry.onnx.survey import Gaps, survey
 from tarry.onnx.values import Unsupported, Value, tensor_of
 
 Results = dict[str, Any]
@@ -36,15 +36,16 @@ class Model:
     """
 
     def __init__(self, graph: Graph, functions: Functions, device: ty.Device) -> None:
-        self._graph, self._functions, self._device = graph, functions, device
+        self._graph, self._device = graph, device
         self._inputs = Inputs(graph, device)
-        self._gaps = survey(graph, functions)
+        gaps = survey(graph, functions)
+        self._record = record = _recorder(graph, functions, gaps, device)
         self._declared = self._compiled_for_all_sizes()
-        if self._gaps:
-            raise self._gaps.error()
+        if gaps:
+            raise gaps.error()
         self._guarded: list[Callable[[Mapping[str, Any]], Results]] = [
-            ty.compile(lambda given: self._record(given)),
-            ty.compile(lambda given: self._record(given, fixes_sizes=True)),
+            ty.compile(lambda given: record(given)),
+            ty.compile(lambda given: record(given, fixes_sizes=True)),
         ]
         # For each choice of inputs to give, how many of those have failed to trace.
         self._failures: dict[frozenset[str], int] = {}
@@ -121,10 +122,10 @@ class Model:
 
     def _compiled(self, infos: list[ty.InputInfo]) -> list[ty.Executable]:
         """A program for these inputs, or none if no one program serves them."""
-        names = list(self._inputs.free)
+        names, record = list(self._inputs.free), self._record
         try:
             with ty.options(device=self._device):
-                return [ty.compile(lambda *x: self._record(dict(zip(names, x))), args=infos)]
+                return [ty.compile(lambda *x: record(dict(zip(names, x))), args=infos)]
         except ty.TraceError:
             return []
         except (ty.ShapeError, ty.IndexingError):
@@ -133,12 +134,19 @@ class Model:
                 return []
             raise
 
-    def _record(self, given: Mapping[str, Any], **manner: Any) -> Results:
-        with ty.options(device=self._device, promotion="standard", default_float=ty.float32):
+
+def _recorder(
+    graph: Graph, functions: Functions, gaps: Gaps, device: ty.Device
+) -> Callable[..., Results]:
+    """The graph as tensor code. As a method it would tie a model and its programs in a cycle."""
+
+    def record(given: Mapping[str, Any], **manner: Any) -> Results:
+        with ty.options(device=device, promotion="standard", default_float=ty.float32):
             inputs = {name: _imported(value) for name, value in given.items()}
-            run = Run(self._functions, self._gaps.copy(), **manner)
-            values = run.results(self._graph, inputs)
-            return {port.name: _result(each) for port, each in zip(self._graph.outputs, values)}
+            values = Run(functions, gaps.copy(), **manner).results(graph, inputs)
+            return {port.name: _result(each, port) for port, each in zip(graph.outputs, values)}
+
+    return record
 
 
 def model_of(source: Path | onnx.ModelProto, device: Any) -> Model:
@@ -158,8 +166,11 @@ def _imported(value: Any) -> Value:
     return ty.asarray(value) if isinstance(value, np.ndarray) else value
 
 
-def _result(value: Value) -> Tensor | list[Tensor] | None:
+def _result(value: Value, port: Port) -> Tensor | list[Tensor] | None:
     """A copy, which costs nothing, so that a write to it reaches neither an input nor a weight."""
-    if isinstance(value, list):
-        return [tensor_of(each).copy() for each in value]
-    return None if value is None else tensor_of(value).copy()
+    try:
+        if isinstance(value, list):
+            return [tensor_of(each).copy() for each in value]
+        return None if value is None else tensor_of(value).copy()
+    except Unsupported as gap:
+        raise Gaps().add(str(gap), f"output {port.name!r}").error() from None

@@ -25,8 +25,9 @@ class Gaps:
     def __bool__(self) -> bool:
         return bool(self.places)
 
-    def add(self, what: str, where: object) -> None:
+    def add(self, what: str, where: object) -> Gaps:
         self.places.setdefault(what, {})[str(where)] = None
+        return self
 
     def copy(self) -> Gaps:
         return copy.deepcopy(self)
@@ -46,7 +47,7 @@ def survey(graph: Graph, local: Functions) -> Gaps:
             try:
                 if port.kind not in ("tensor", "sequence"):
                     raise Unsupported(f"values of the type {port.kind}")
-                if port.code and port.name not in graph.constants:
+                if port.code:
                     dtype_of(port.code)
             except Unsupported as gap:
                 gaps.add(str(gap), f"{role} {port.name!r}")
