@@ -47,6 +47,27 @@ def test_few_queries_with_grouped_heads(watcher, shape, settings, tolerance):
     assert trips(watcher.steps[0].design.queries) == heads // groups * queries
 
 
+def with_heads_merged(*operands):
+    return ty.reshape(ty.permute_dims(attend(*operands), (0, 2, 1, 3)), (2, -1)) + 1
+
+
+PAGES = np.arange(30)[::-1].copy()
+FORMS = {
+    "heads merged": with_heads_merged,
+    "paged": lambda q, k, v: attend(q, k[:, :, PAGES], v[:, :, PAGES]),
+    "unaligned": lambda q, k, v: attend(q[..., :8], k[..., 1:9], v[..., 3:11]),
+    "int8 cache": lambda q, *cache: attend(q, *((x * 9).astype(ty.int8).eval() / 9 for x in cache)),
+    "capped by hand": lambda q, k, v: ty.softmax(ty.tanh(k[0, 0] @ q[0, 0, 0])) @ v[0, 0],
+}
+
+
+@slow
+@pytest.mark.parametrize("form", FORMS)
+def test_other_ways_to_write_it(watcher, form):
+    watcher.check(FORMS[form], *operands(4, 2, 1, 37, 16), tolerance=2e-6)
+    assert "OneQuery" in watcher.kinds
+
+
 @slow
 def test_a_block_rescales_as_its_peak_rises(watcher, monkeypatch):
     monkeypatch.setattr(attention, "ENOUGH_BLOCKS", 2)
@@ -117,6 +138,13 @@ def test_what_only_resembles_attention_is_left_alone(watcher):
     for function in (with_weights, over_heads, with_other_peak, with_keys_overwritten):
         watcher.check(function, *operands(2, 2, 1, 40, 8), tolerance=2e-6)
         assert "OneQuery" not in watcher.kinds
+
+
+@slow
+def test_without_fusion_the_softmax_is_as_written(watcher):
+    with ty.options(fuse=False):
+        watcher.check(attend, *operands(2, 2, 1, 40, 8), tolerance=2e-6)
+    assert "OneQuery" not in watcher.kinds
 
 
 @slow

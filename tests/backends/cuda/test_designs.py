@@ -7,6 +7,7 @@ from cuda.bindings import nvrtc
 
 import tarry as ty
 from tarry import nn
+from tarry.backends.cuda.attention import IN_FLIGHT
 from tarry.backends.cuda.nvrtc import flags
 from tests.support.gpu.nvrtc import ARCHITECTURE
 
@@ -62,11 +63,15 @@ def report_and_ptx(source):
 def test_nothing_is_spilled_and_weights_come_in_vectors(watcher, name):
     kind, function, inputs = CASES[name]
     ty.compile(lambda *each: function(*each), args=[ty.InputInfo(*each) for each in inputs])
-    for plan in watcher.steps[watcher.kinds.index(kind)].plans:
+    step = watcher.steps[watcher.kinds.index(kind)]
+    for plan in step.plans:
         report, ptx = report_and_ptx(plan.source())
         assert ".local" not in ptx
         assert "0 bytes stack frame, 0 bytes spill stores" in report
-        if kind in ("Gemv", "OneQuery"):
-            assert len(re.findall(r"ld\.global\.(v4\..32|v2\..64)", ptx)) >= 8
+        vectors = len(re.findall(r"ld\.global\.(v4\..32|v2\..64)", ptx))
+        if kind == "Gemv":
+            assert vectors == step.design.rounds(step.design.lanes) * step.design.team_columns
+        if kind == "OneQuery":
+            assert vectors == 2 * IN_FLIGHT
         if name == "int4":
             assert "cvt.rn.f32.s" not in ptx

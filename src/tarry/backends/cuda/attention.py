@@ -89,7 +89,9 @@ def claim(found: Attention, target: Target) -> list[Step] | None:
         Store(partial.slot, partial.index, Result(fold.dtype, (each,), 0))
         for partial, each in zip(partials, (fold, found.peak, found.total))
     )
-    design = OneQuery(Kernel(nests[0], stores), found, query, *sides, batch, queries, share)
+    design = OneQuery(
+        Kernel(nests[0], stores), found, query, sides[0], sides[1], batch, queries, share
+    )
     return [
         DesignedStep(launch._replace(kernel=each.kernel, arrays=arrays), each, target)
         for each in (design, joined(found, share, features[0], partials))

@@ -76,7 +76,8 @@ class JoinShares(Design):
         return points(self.rows)
 
     def write(self, writer: Writer, in_vectors: bool) -> None:
-        writer.place(self.rows, *writer.block_digits(self.blocks))
+        (row,) = writer.block_digits(self.blocks)
+        writer.place(self.rows, row)
         for fold in self.kernel.find(Fold):
             if self.feature not in fold.variables:
                 writer.bind(fold, [[_by_warp(writer, fold)]])

@@ -9,7 +9,9 @@ from tarry.core import sizes
 from tarry.core.sizes import Size, Symbol, Variable
 from tarry.ir import combiners, primitives
 from tarry.ir.primitives import Primitive
+from tarry.schedule.indexing import operations_in, variables_of
 from tarry.schedule.kernel import Apply, Fold, Kernel, Load, Loops, Stage, Store, Term, in_order
+from tarry.schedule.loops import plan_loops
 
 
 class Contraction(NamedTuple):
@@ -42,6 +44,29 @@ def contraction_of(kernel: Kernel) -> Contraction | None:
     if fold is None or len(products := products_of(fold)) != 1:
         return None
     return Contraction.of(kernel.loops, fold, *products[0])
+
+
+def with_loops_apart(kernel: Kernel) -> Kernel:
+    """The kernel with its loops planned, so that each plays one part if it can.
+
+    Heads that were merged with their features leave divisions that a feature cannot change.
+    """
+    return plan_loops(plan_loops(kernel).reindexed(_coarsened, lambda loops: loops))
+
+
+def _coarsened(index: Size) -> Size:
+    """`(a * n + b) // (c * n)` is `a // c`, if `b` is a loop of extent `n`."""
+    for operation in operations_in(index):
+        scale = sizes.coefficient_of(index, operation)
+        if operation.name != "div" or scale is None:
+            continue
+        for loop in sorted(variables_of(operation.left), key=repr):
+            sides = operation.left - loop, operation.right
+            left, right = (sizes.exact_quotient(side, loop.extent) for side in sides)
+            if left is not None and right is not None and isinstance(loop.extent, int):
+                index += scale * (left // right - operation)
+                break
+    return index
 
 
 def only_fold(kernel: Kernel) -> Fold | None:

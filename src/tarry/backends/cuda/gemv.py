@@ -74,8 +74,7 @@ def _design(kernel: Kernel) -> Gemv | None:
     fold = only_fold(kernel)
     if fold is None or not products_of(fold) or fold.is_convolution or not fold.dtype.is_float:
         return None
-    # The planner would cut the depth into a loop over blocks of codes and one within a block.
-    kernel = kernel if len(kernel.loops) < 2 else _with_whole_depth(kernel)
+    kernel = _with_whole_depth(kernel)
     fold = only_fold(kernel)
     assert fold is not None
     if len(fold.loops) != 1 or fold.variables != set(kernel.loops):
@@ -100,6 +99,7 @@ def _design(kernel: Kernel) -> Gemv | None:
 
 
 def _with_whole_depth(kernel: Kernel) -> Kernel:
+    """Its loops are planned, unless that would cut the depth at each block of codes."""
     planned = plan_loops(kernel)
     fold = only_fold(planned)
     return planned if fold is not None and len(fold.loops) == 1 else kernel

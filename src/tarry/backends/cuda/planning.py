@@ -30,7 +30,7 @@ def plan_program(graph: Graph, donated: frozenset[int], fuse: bool, target: Targ
     """Steps that compute `graph`, and may overwrite the inputs in `donated` as they do."""
     launches, inputs, outputs, kept = draft(graph, donated, fuse, has_strips=False)
     steps: list[Step] = []
-    for whole in join_chains(launches, kept, target):
+    for whole in join_chains(launches, kept, target) if fuse else launches:
         if isinstance(whole, Launch):
             steps += [step for launch in in_parallel(whole) for step in lower(launch, target)]
         else:

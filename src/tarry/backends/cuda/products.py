@@ -21,6 +21,7 @@ from tarry.backends.cuda.contractions import (
     contraction_of,
     loads_in,
     points,
+    with_loops_apart,
 )
 from tarry.backends.cuda.generated import generate
 from tarry.backends.cuda.library import LibraryCall
@@ -43,7 +44,7 @@ from tarry.schedule.kernel import (
     Term,
 )
 from tarry.schedule.launch import Array, Launch
-from tarry.schedule.loops import distance, plan_loops
+from tarry.schedule.loops import distance
 
 # NVIDIA advises 32 MiB on Hopper. It holds partial results, so a small product needs less.
 LEAST_WORKSPACE, MOST_WORKSPACE, MOST_PARTIALS = 1 << 20, 32 << 20, 16
@@ -136,7 +137,7 @@ class ProductStep:
         position = sizes.evaluate(matrix.offset + batch * matrix.batch_stride, values)
         return Address(self.launch.arrays[matrix.slot], position * matrix.dtype.itemsize)
 
-    def _clear(self, values: Mapping[Symbol, int]) -> list[Call]:
+    def _clear(self, values: Mapping[Symbol, int]) -> list[Call | LibraryCall]:
         """cuBLASLt does not say what it makes of an empty sum."""
         kernel, dtype = self.launch.kernel, self.product.matrices[-1].dtype
         zeros = replace(kernel.stores[0], value=Constant(dtype, (), Literal.of(0, dtype)))
@@ -165,7 +166,7 @@ def _split(original: Kernel, free_slot: int) -> _Split | None:
         return None
     if found.fold.is_convolution and not _is_pointwise(found):
         return None
-    kernel = plan_loops(original)
+    kernel = with_loops_apart(original)
     found = contraction_of(kernel)
     if found is None or found.fold.dtype not in DATA_TYPES or not (found.rows and found.columns):
         return None

@@ -19,6 +19,7 @@ from tarry.backends.cuda.contractions import (
     points,
     products_of,
     substituted,
+    with_loops_apart,
 )
 from tarry.core import sizes
 from tarry.core.sizes import Size, Variable
@@ -38,7 +39,6 @@ from tarry.schedule.kernel import (
     Term,
 )
 from tarry.schedule.launch import Array, Launch
-from tarry.schedule.loops import plan_loops
 
 # The scores, their peak, the exponentials, their sum and the weights may each have a launch.
 LONGEST_CHAIN = 5
@@ -71,8 +71,8 @@ class Chains:
             self.updates[launch.base] = position
             for array in launch.writes:
                 self.writers[array].append(position)
-            for array in (*launch.reads, launch.base):
-                self.readers[array].add(position)
+            for used in (*launch.reads, launch.base):
+                self.readers[used].add(position)
 
     def attention_at(self, position: int) -> tuple[Attention, set[int]] | None:
         """The attention that ends at this launch, and the earlier launches that it replaces."""
@@ -147,8 +147,7 @@ class _Inliner:
             for store, array in zip(kernel.stores, member.writes):
                 table = Table(array.dtype, (store.value,), kernel.loops)
                 self.definitions[self.slots.setdefault(array, len(self.slots))] = table
-        # Planning parts a loop over heads into groups and their members.
-        kernel = plan_loops(self.last.kernel.with_terms(self._expanded))
+        kernel = with_loops_apart(self.last.kernel.with_terms(self._expanded))
         nodes = {node: None for each in (*self.chain, self.last) for node in each.nodes}
         return Launch(kernel, tuple(self.slots), tuple(self.scalars), tuple(nodes))
 

@@ -109,8 +109,8 @@ def _strip_step(chain: list[Launch], strip: Strip, lower: Lowering) -> StripStep
 def _one_strip(launch: Launch, strip: Strip, private: Mapping[Array, Array]) -> Launch | None:
     """The launch for `HEIGHT` rows from `FIRST_ROW` on, with private arrays of only those."""
     kernel = launch.kernel
-    uses = [(use.slot, use.index) for use in (*kernel.stores, *kernel.find(Load))]
-    own = [(launch.arrays[slot], index) for slot, index in uses if launch.arrays[slot] in private]
+    uses: list[Store | Load] = [*kernel.stores, *kernel.find(Load)]
+    own = [(launch.arrays[u.slot], u.index) for u in uses if launch.arrays[u.slot] in private]
     if not own:
         return None
 
