@@ -14,11 +14,18 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import tarry as ty
 from tarry.onnx import backend
 
 RANDOM = re.compile("bernoulli|random|multinomial|training_dropout(?!_zero_ratio)")
+# These graphs spell out log(sum(exp(x))) in the input's dtype, where 1 + 3e-8 is 1, but their stored
+# answers are those of the operator. ONNX's own evaluator misses them too, and is the oracle here.
+UNATTAINABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?")
+# Its stored answer rounds every step of a float16 softmax, and Tarry rounds once. Two elements end
+# two units in the last place apart, where the test's tolerance is about one.
+ROUNDED_OTHERWISE = "test_attention_4d_causal_fp16_expanded"
 
 
 @functools.cache
@@ -58,17 +65,30 @@ def _compare(expected, found, case):
         Runner.assert_similar_outputs([expected], [found], case.rtol, case.atol)
 
 
-def refusal_of(case):
-    """None if the case passes, or else why it is refused. Anything else raises."""
+def outcome_of(case):
+    """Whether it passed, is refused and why, or is one of the few known to differ."""
+    outcome = "passed"
     try:
         prepared = backend.prepare(case.model)
-        for inputs, outputs in case.data_sets:
-            _compare(_plain(list(outputs)), list(prepared.run(_plain(list(inputs)))), case)
+        for data in case.data_sets:
+            inputs, expected = (_plain(list(each)) for each in data)
+            found = list(prepared.run(inputs))
+            try:
+                _compare(expected, found, case)
+            except AssertionError:
+                outcome = "differs"
+                if UNATTAINABLE.fullmatch(case.name):
+                    named = {port.name: x for port, x in zip(case.model.graph.input, inputs)}
+                    _compare(ReferenceEvaluator(case.model).run(None, named), found, case)
+                elif case.name == ROUNDED_OTHERWISE:
+                    np.testing.assert_array_max_ulp(found[0], expected[0], 2)
+                else:
+                    raise
     except ty.ModelError as error:
         if "not implemented" not in error.message:
             raise
-        return error.message
-    return None
+        return "refused", error.message.partition("\n")[2]
+    return outcome, ""
 
 
 def report(cases, wanted):
@@ -79,13 +99,12 @@ def report(cases, wanted):
         if wanted and not any(each in operators or each in case.name for each in wanted):
             continue
         try:
-            refusal = refusal_of(case)
-            outcome, text = ("refused", refusal.partition("\n")[2]) if refusal else ("passed", "")
+            outcome, text = outcome_of(case)
         except Exception as error:
             cause = f" from {error.__cause__!r}" if error.__cause__ else ""
             outcome, text = "FAILED", f"{type(error).__name__}: {error}{cause}"
         counts[outcome if is_numeric(case) else f"{outcome} (not numeric)"] += 1
-        if text:
+        if outcome != "passed":
             print(outcome, case.name, " ".join(text.split())[:300], flush=True)
     print(dict(counts))
 
