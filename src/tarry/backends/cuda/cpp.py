@@ -256,8 +256,9 @@ class Code(Builder):
                 self.line(f"{cell.name} = found.r{number};")
         return [cell.get() for cell in cells]
 
-    def __len__(self) -> int:
-        return len(self._lines)
+    @property
+    def is_short(self) -> bool:
+        return len(self._lines) <= 1
 
 
 def _listed(values: Sequence[Value]) -> str:
@@ -311,7 +312,7 @@ def _element_function(
         result = code.value(f"to_bfloat16({wide.name})", dtype)
     else:
         result = elements.apply(primitive, parameters, dtype)
-    if len(code) <= 1 and not is_rounded:
+    if code.is_short and not is_rounded:
         return None
     code.line(f"return {result.name};")
     name = f"{primitive.name}_{types[-1]}" + f"_to_{dtype}" * (dtype is not types[-1])

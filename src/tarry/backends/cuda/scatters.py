@@ -8,7 +8,6 @@ Otherwise the entries are sorted by place, and one thread takes each run of them
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tarry.backends.cuda import accesses
 from tarry.backends.cuda.emitter import Axis, Emitter, points_of
@@ -28,7 +27,6 @@ from tarry.schedule.kernel import (
     Constant,
     Kernel,
     Load,
-    Loops,
     Position,
     Ranking,
     Read,
@@ -63,75 +61,87 @@ class Sorted(Scattered):
     """Its second and third operands load the entries' keys, and the order that sorts those."""
 
 
-class _Keys(NamedTuple):
-    """A number below `places` for each entry, which is equal for entries that share a place."""
-
-    key: Size
-    places: Size
-
-
 def in_parallel(launch: Launch) -> list[Launch]:
     """`launch`, or if it is a large scatter, launches that do it with independent threads."""
     if not isinstance(launch.kernel.stores[0].value, Scattered):
         return [launch]
-    kernel = plan_loops(launch.kernel)
-    (store,), (scattered,) = kernel.stores, kernel.find(Scattered)
-    entries = tuple(loop for loop in kernel.loops if loop in kernel.ordered)
-    within = tuple(loop for loop in kernel.loops if loop not in entries)
-    count, position = sizes.product(loop.extent for loop in entries), flatten_loops(entries)
-    if sizes.at_most(count, FEW_ENTRIES) or trips(within) >= WIDE_ENTRY:
+    scatter = _Scatter(launch)
+    if sizes.at_most(scatter.count, FEW_ENTRIES) or trips(scatter.within) >= WIDE_ENTRY:
         return [launch]
-    (value, *looked_up), lookups = scattered.operands, scattered.lookups
-    keys = _keys(scattered, within, launch.arrays[store.slot].count)
-    first, second = len(launch.arrays), len(launch.arrays) + 1
+    combiner = scatter.value.combiner
+    if _atomic_name(combiner, scatter.value.dtype):
+        return scatter.launches([], [], Atomic, [])
+    if combiner is None and typical(scatter.places) <= SPARSEST_BIDS * typical(scatter.count):
+        return scatter.by_bids()
+    return scatter.by_sorting()
 
-    def launches(kind: type[Scattered], extra: list[Term], *before: Kernel) -> list[Launch]:
-        operands = value, *extra, *looked_up
-        made = kind(value.dtype, operands, scattered.index, lookups, scattered.combiner)
-        last = Kernel(kernel.loops, (Store(store.slot, store.index, made),))
-        earlier = (launch._replace(kernel=each, arrays=arrays, base=None) for each in before)
-        return [*earlier, launch._replace(kernel=last, arrays=arrays)]
 
-    if _atomic_name(scattered.combiner, value.dtype):
-        arrays = launch.arrays
-        return launches(Atomic, [])
+class _Scatter:
+    """A scatter as entries, which may collide, and the loops within one, which cannot."""
 
-    if scattered.combiner is None and typical(keys.places) <= SPARSEST_BIDS * typical(count):
-        arrays = (*launch.arrays, Array(keys.places, int64))
-        place, turn = variable("i0", keys.places), Position(int64, (), position, ())
-        clear = Kernel((place,), (Store(first, place, Constant(int64, (), Literal.of(0, int64))),))
-        # The latest entries bid first, so most others see that they have lost and need no atomic.
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.kernel = launch, plan_loops(launch.kernel)
+        (self.store,), (self.value,) = self.kernel.stores, self.kernel.find(Scattered)
+        self.entries = tuple(loop for loop in self.kernel.loops if loop in self.kernel.ordered)
+        self.within = tuple(loop for loop in self.kernel.loops if loop not in self.entries)
+        self.count = sizes.product(loop.extent for loop in self.entries)
+        self.position, self.indices = flatten_loops(self.entries), self.value.operands[1:]
+        first = sizes.substitute(self.value.index, dict.fromkeys(self.within, 0))
+        self.key, self.places = _compacted(first, launch.arrays[self.store.slot].count)
+        """A number below `places`, which is equal for entries that collide."""
+
+    def launches(
+        self, added: list[Array], before: list[Kernel], kind: type[Scattered], extra: list[Term]
+    ) -> list[Launch]:
+        """The kernels `before`, and then the scatter as a `kind` with `extra` operands."""
+        value, launch = self.value, self.launch._replace(arrays=(*self.launch.arrays, *added))
+        operands = value.operands[0], *extra, *self.indices
+        made = kind(value.dtype, operands, value.index, value.lookups, value.combiner)
+        last = Kernel(self.kernel.loops, (Store(self.store.slot, self.store.index, made),))
+        earlier = (launch._replace(kernel=each, base=None) for each in before)
+        return [*earlier, launch._replace(kernel=last)]
+
+    def by_bids(self) -> list[Launch]:
+        slot, lookups = len(self.launch.arrays), self.value.lookups
+        place, turn = variable("i0", self.places), Position(int64, (), self.position, ())
+        clear = Kernel((place,), (Store(slot, place, Constant(int64, (), Literal.of(0, int64))),))
         greatest = combiners.folding(primitives.MAXIMUM, int64)
-        bid = Atomic(int64, (turn, *looked_up), keys.key, lookups, greatest)
-        (highest,) = substituted([bid], {loop: loop.extent - 1 - loop for loop in entries})
-        winner = Load(int64, tuple(looked_up), keys.key, lookups, first)
-        wins = Apply(bool_, (winner, turn), primitives.EQUAL)
+        bid = Atomic(int64, (turn, *self.indices), self.key, lookups, greatest)
+        # The latest entries bid first, so most others see that they have lost and need no atomic.
+        (backwards,) = substituted([bid], {loop: loop.extent - 1 - loop for loop in self.entries})
         # If entries are empty then so may the array be, and there are no places to bid for.
-        once = sizes.minimum(sizes.product(loop.extent for loop in within), 1)
-        loops = entries if once == 1 else (variable("once", once), *entries)
-        return launches(Chosen, [wins], clear, Kernel(loops, (Store(first, position, highest),)))
+        once = sizes.minimum(sizes.product(loop.extent for loop in self.within), 1)
+        loops = self.entries if once == 1 else (variable("once", once), *self.entries)
+        bidding = Kernel(loops, (Store(slot, self.position, backwards),))
+        winner = Load(int64, self.indices, self.key, lookups, slot)
+        wins = Apply(bool_, (winner, turn), primitives.EQUAL)
+        return self.launches([Array(self.places, int64)], [clear, bidding], Chosen, [wins])
 
-    dtype = uint32 if sizes.at_most(keys.places, 1 << 32) else uint64
-    arrays = (*launch.arrays, Array(count, dtype), Array(count, int64))
-    wide = Position(int64, tuple(looked_up), keys.key, lookups)
-    find = Kernel(entries, (Store(first, position, Apply(dtype, (wide,), primitives.CONVERT)),))
-    rank, entry = variable("i0", count), variable("k1", count)
-    ranking = Ranking(int64, (Load(dtype, (), entry, (), first),), (entry,))
-    sort = Kernel((rank,), (Store(second, rank, Read(int64, (ranking,), rank, ())),))
-    loads: list[Term] = [
-        Load(dtype, (), position, (), first),
-        Load(int64, (), position, (), second),
-    ]
-    return launches(Sorted, loads, find, sort)
+    def by_sorting(self) -> list[Launch]:
+        keys, order = len(self.launch.arrays), len(self.launch.arrays) + 1
+        dtype = uint32 if sizes.at_most(self.places, 1 << 32) else uint64
+        wide = Position(int64, self.indices, self.key, self.value.lookups)
+        key = Apply(dtype, (wide,), primitives.CONVERT)
+        rank, entry = variable("i0", self.count), variable("k1", self.count)
+        ranking = Ranking(int64, (Load(dtype, (), entry, (), keys),), (entry,))
+        before = [
+            Kernel(self.entries, (Store(keys, self.position, key),)),
+            Kernel((rank,), (Store(order, rank, Read(int64, (ranking,), rank, ())),)),
+        ]
+        added = [Array(self.count, dtype), Array(self.count, int64)]
+        loads: list[Term] = [
+            Load(dtype, (), self.position, (), keys),
+            Load(int64, (), self.position, (), order),
+        ]
+        return self.launches(added, before, Sorted, loads)
 
 
-def _keys(scattered: Scattered, within: Loops, elements: Size) -> _Keys:
-    """The place of an entry's first element, over the largest stride that is known to divide it."""
-    index = sizes.substitute(scattered.index, dict.fromkeys(within, 0))
+def _compacted(index: Size, elements: Size) -> tuple[Size, Size]:
+    """An index and its bound, over a stride that is known to divide the index."""
     for _, stride in linear(index).strides:
         if (quotient := sizes.exact_quotient(index, stride)) is not None:
-            return _Keys(quotient, elements // stride)
-    return _Keys(index, elements)
+            return quotient, elements // stride
+    return index, elements
 
 
 def _atomic_name(combiner: Combiner | None, dtype: DType) -> str | None:

@@ -12,7 +12,7 @@ from tarry.backends.cuda.strategy import accesses_of, extent_of
 from tarry.core import sizes
 from tarry.core.sizes import Operation, Size, Symbol, Variable
 from tarry.schedule.indexing import operations_in, symbols_that_vary, variable
-from tarry.schedule.kernel import Fold, Kernel, Loops
+from tarry.schedule.kernel import Fold, Kernel, Loops, Stage
 
 # Pieces start at a multiple of the most lanes, so that their vectors stay aligned.
 GRAIN = 16
@@ -65,7 +65,7 @@ def _greatest(atom: sizes.Atom) -> Size:
 def with_sizes(kernel: Kernel, values: Mapping[Symbol, Size]) -> Kernel:
     """`kernel` with symbols replaced in its indices, and in the extents of its loops."""
     values = dict(values)
-    for loop in [*kernel.loops, *(each for fold in kernel.find(Fold) for each in fold.loops)]:
+    for loop in [*kernel.loops, *(each for stage in kernel.find(Stage) for each in stage.loops)]:
         if loop not in values:
             values[loop] = variable(loop.name, sizes.substitute(loop.extent, values))
 
