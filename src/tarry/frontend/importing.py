@@ -15,7 +15,7 @@ from tarry.core.dtypes import DType, bool_, complex128, float64, int64
 from tarry.core.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from tarry.core.options import current
 from tarry.core.promotion import Tier
-from tarry.frontend import arguments, record
+from tarry.frontend import arguments, reading, record
 from tarry.frontend.storage import fit, imported, static
 from tarry.frontend.symbolic import Symbolic
 from tarry.frontend.tensor import Tensor
@@ -114,6 +114,8 @@ def _leaves(data: Any) -> list[Any]:
 
 
 def _stacked(data: Any, dtype: DType) -> Node:
+    if isinstance(data, Tensor) and data.device.kind == "cuda":
+        reading.eval(data)  # The result may be for the host, which must not do a GPU's work.
     if not isinstance(data, _SEQUENCES) or not data:
         return node_of(data, dtype)
     parts = [_stacked(part, dtype) for part in data]

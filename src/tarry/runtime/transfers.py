@@ -16,7 +16,8 @@ def buffer_for(device: Device, buffer: Buffer) -> Buffer:
         return buffer
     from tarry.backends.cuda.buffers import CudaBuffer  # Deferred: `import tarry` must be quick.
 
-    return CudaBuffer.bound_for(device, buffer)
+    is_there = isinstance(buffer, CudaBuffer) and buffer.device is device and buffer.is_owned
+    return buffer if is_there else CudaBuffer.bound_for(device, buffer)
 
 
 def require(device: Device) -> None:

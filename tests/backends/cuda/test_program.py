@@ -96,6 +96,12 @@ def test_other_mixes_show_both_operands(other):
     assert roles == ["the left operand, float32[40],", "the right operand, float32[40],"]
 
 
+def test_tensors_in_a_list_are_computed_on_their_gpu():
+    y = on() * 2
+    assert ty.asarray([y, y], device="cpu").tolist() == [(VALUES * 2).tolist()] * 2
+    assert isinstance(y._storage.node.payload, CudaBuffer)
+
+
 def test_a_0d_tensor_joins_only_from_the_cpu_and_is_never_the_target():
     with pytest.raises(ty.DeviceError, match="cuda:0 and cuda:1"):
         on() + on("cuda:1", 1.0)

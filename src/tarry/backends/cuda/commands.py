@@ -7,7 +7,6 @@ bits of each scalar.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import NamedTuple, cast
 
@@ -51,11 +50,15 @@ class LibraryCommand(NamedTuple):
 Command = KernelCommand | LibraryCommand
 
 
+def _form_of(commands: Sequence[Command]) -> list[tuple[Hashable, ...]]:
+    return [command[:2] for command in commands]
+
+
 class Form:
     """What lists of commands must have in common for one CUDA graph to serve them all."""
 
     def __init__(self, commands: Sequence[Command]) -> None:
-        self._parts = [command[:2] for command in commands]
+        self._parts = _form_of(commands)
         self._hash = hash(tuple(self._parts))
 
     def __hash__(self) -> int:
@@ -65,14 +68,10 @@ class Form:
         return isinstance(other, Form) and self._parts == other._parts
 
 
-class Script:
-    def __init__(self, by_step: Sequence[Sequence[Command]]) -> None:
-        self.by_step = by_step
-        self.commands = list(chain.from_iterable(by_step))
-
-    @cached_property
-    def form(self) -> Hashable:
-        return Form(self.commands)
+class Script(NamedTuple):
+    by_step: Sequence[Sequence[Command]]
+    commands: Sequence[Command]
+    form: Form
 
 
 class _Watched(Mapping[Symbol, int]):
@@ -80,23 +79,17 @@ class _Watched(Mapping[Symbol, int]):
 
     def __init__(self, sizes: Mapping[Symbol, int]) -> None:
         self._sizes = sizes
-        self.seen: dict[Symbol, int | None] = {}
+        self.seen: dict[Symbol, int] = {}
 
     def __getitem__(self, symbol: Symbol) -> int:
-        self.seen[symbol] = self._sizes.get(symbol)
-        return self._sizes[symbol]
+        value = self.seen[symbol] = self._sizes[symbol]
+        return value
 
     def __iter__(self) -> Iterator[Symbol]:
         return iter(self._sizes)
 
     def __len__(self) -> int:
         return len(self._sizes)
-
-
-class _Written(NamedTuple):
-    sizes: tuple[tuple[Symbol, int | None], ...]
-    """Those that the commands depend on."""
-    commands: list[Command]
 
 
 class Writer:
@@ -115,7 +108,10 @@ class Writer:
         """`arrays` and `scalars` give the slot of each in the frame."""
         self._steps = cast(Sequence[KernelStep], steps)
         self._loader, self._arrays, self._scalars = loader, arrays, scalars
-        self._written: list[_Written | None] = [None] * len(steps)
+        self._commands: list[Sequence[Command]] = [()] * len(steps)
+        self._depends_on: dict[int, dict[Symbol, int] | None] = dict.fromkeys(range(len(steps)))
+        """The sizes that each step's commands were written for, unless it needs none."""
+        self._form: Form | None = None
         # By identity, since a plan is a deep record, and slow to hash.
         self._likely: dict[int, tuple[Plan, Kernel]] = {}
 
@@ -125,8 +121,8 @@ class Writer:
 
     def script(self, sizes: Mapping[Symbol, int]) -> Script:
         stale = []
-        for place, written in enumerate(self._written):
-            if written is None or (written.sizes and _differ(written.sizes, sizes)):
+        for place, known in list(self._depends_on.items()):
+            if known is None or not known.items() <= sizes.items():
                 watched = _Watched(sizes)
                 stale.append((place, self._steps[place].calls(watched), watched.seen))
         plans = {
@@ -138,8 +134,17 @@ class Writer:
         kernels = dict(zip(plans, self._loader.load(plans.values())))
         for place, calls, seen in stale:
             commands = [self._command(call, kernels) for call in calls]
-            self._written[place] = _Written(tuple(seen.items()), commands)
-        return Script([written.commands for written in self._written if written])
+            self._depends_on[place] = None  # In case this is interrupted.
+            if _form_of(commands) != _form_of(self._commands[place]):
+                self._form = None
+            self._commands[place] = commands
+            if seen:
+                self._depends_on[place] = seen
+            else:
+                del self._depends_on[place]
+        commands = list(chain.from_iterable(self._commands))
+        self._form = self._form or Form(commands)
+        return Script(self._commands.copy(), commands, self._form)
 
     def _command(self, call: Call | LibraryCall, kernels: Mapping[int, Kernel]) -> Command:
         slots = tuple([self._arrays[address.array] for address in call.addresses])
@@ -158,7 +163,3 @@ class Writer:
             call.numbers,
             Geometry(call.grid, call.block, call.shared_bytes),
         )
-
-
-def _differ(known: Sequence[tuple[Symbol, int | None]], sizes: Mapping[Symbol, int]) -> bool:
-    return any(sizes.get(symbol) != value for symbol, value in known)
