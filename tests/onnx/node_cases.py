@@ -20,8 +20,8 @@ import tarry as ty
 from tarry.onnx import backend
 
 RANDOM = re.compile("bernoulli|random|multinomial|training_dropout(?!_zero_ratio)")
-# These graphs spell out log(sum(exp(x))) in the input's dtype, where 1 + 3e-8 is 1, but their stored
-# answers are those of the operator. ONNX's own evaluator misses them too, and is the oracle here.
+# These graphs spell out log(sum(exp(x))) in the input's dtype, where 1 + 3e-8 is 1, but their
+# stored answers are the operator's. ONNX's own evaluator misses them too, and is the oracle here.
 UNATTAINABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?")
 # Its stored answer rounds every step of a float16 softmax, and Tarry rounds once. Two elements end
 # two units in the last place apart, where the test's tolerance is about one.

@@ -12,9 +12,6 @@ from tarry import Tensor
 from tarry.onnx.graph import Graph, Port
 from tarry.onnx.values import dtype_of, numpy_dtype
 
-# The longest axis that the program for a single item serves. Its kernels are planned for half.
-SHORT = 256
-
 
 def described(port: Port) -> str:
     axes = ["..."] if port.shape is None else ["?" if k is None else str(k) for k in port.shape]
@@ -27,12 +24,6 @@ class Inputs:
         self._ports, self._device = {port.name: port for port in graph.inputs}, device
         self.free = {k: port for k, port in self._ports.items() if k not in graph.constants}
         """Those that no initialiser gives a default."""
-
-    @property
-    def has_open_sizes(self) -> bool:
-        return any(
-            type(axis) is not int for port in self.free.values() for axis in port.shape or ()
-        )
 
     def infos(self) -> list[ty.InputInfo] | None:
         """The free inputs as `compile` takes them, if all are tensors of a declared rank.
@@ -118,18 +109,6 @@ class Inputs:
             return tensor
         except ty.TarryError as error:
             raise type(error)(f"input {port.name!r}: {error.message}") from None
-
-
-def for_one_item(infos: Sequence[ty.InputInfo]) -> list[ty.InputInfo] | None:
-    """The same inputs for a batch of one whose other axes are short, if they have a batch."""
-    batches = {x.shape[0] for x in infos if len(x.shape) > 1 and isinstance(x.shape[0], ty.Dim)}
-
-    def narrowed(axis: Any) -> Any:
-        if not isinstance(axis, ty.Dim):
-            return axis
-        return 1 if axis in batches else ty.Dim(axis.name, axis.min, SHORT)
-
-    return [ty.InputInfo([*map(narrowed, x.shape)], x.dtype) for x in infos] if batches else None
 
 
 def _check_shape(

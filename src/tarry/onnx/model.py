@@ -15,7 +15,7 @@ import tarry.onnx.operators
 from tarry import Tensor
 from tarry.onnx import files
 from tarry.onnx.graph import Functions, Graph, Port
-from tarry.onnx.inputs import Inputs, described, for_one_item
+from tarry.onnx.inputs import Inputs, described
 from tarry.onnx.interpreter import Run
 from tarry.onnx.reading import read_model
 from tarry.onnx.survey import Gaps, survey
@@ -40,7 +40,7 @@ class Model:
         self._inputs = Inputs(graph, device)
         gaps = survey(graph, functions)
         self._record = record = _recorder(graph, functions, gaps, device)
-        self._declared = self._compiled_for_all_sizes()
+        self._general = self._compiled_for_all_sizes()
         if gaps:
             raise gaps.error()
         self._guarded: list[Callable[[Mapping[str, Any]], Results]] = [
@@ -49,7 +49,7 @@ class Model:
         ]
         # For each choice of inputs to give, how many of those have failed to trace.
         self._failures: dict[frozenset[str], int] = {}
-        self._last: Any = self._declared[-1] if self._declared else None
+        self._last: Any = self._general
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -84,12 +84,11 @@ class Model:
             raise
 
     def _run(self, given: dict[str, Any]) -> Results:
-        program: Callable[..., Results]
-        for program in self._declared if len(given) == len(self._inputs.free) else ():
-            # The inputs are as the model declares, so this means only that their sizes do not suit.
+        if self._general is not None and len(given) == len(self._inputs.free):
+            # The inputs are as the model declares, so this means that they break an assumption.
             with contextlib.suppress(ty.ShapeError):
-                self._last = program
-                return program(*given.values())
+                self._last = self._general
+                return self._general(*given.values())
         names = frozenset(given)
         for place in range(self._failures.get(names, 0), len(self._guarded)):
             try:
@@ -107,31 +106,23 @@ class Model:
         """What `ty.explain` shows."""
         return self._last and self._last._last_program()
 
-    def _compiled_for_all_sizes(self) -> list[ty.Executable]:
+    def _compiled_for_all_sizes(self) -> Callable[..., Results] | None:
         try:
             infos = self._inputs.infos()
         except Unsupported:
-            return []  # It is among the gaps.
+            return None  # It is among the gaps.
         if infos is None:
-            return []
-        # Kernels that are planned for a batch take twice as long as they need to over one item.
-        has_weights = not all(each.is_small for each in self._graph.constants.values())
-        single = for_one_item(infos) if has_weights else None
-        general = self._compiled(infos)
-        return [*self._compiled(single), *general] if single and general else general
-
-    def _compiled(self, infos: list[ty.InputInfo]) -> list[ty.Executable]:
-        """A program for these inputs, or none if no one program serves them."""
+            return None
         names, record = list(self._inputs.free), self._record
         try:
             with ty.options(device=self._device):
-                return [ty.compile(lambda *x: record(dict(zip(names, x))), args=infos)]
+                return ty.compile(lambda *given: record(dict(zip(names, given))), args=infos)
         except ty.TraceError:
-            return []
+            return None
         except (ty.ShapeError, ty.IndexingError):
             # The fault may lie in what was assumed of a size, and then a call need not meet it.
-            if self._inputs.has_open_sizes:
-                return []
+            if any(isinstance(axis, ty.Dim) for info in infos for axis in info.shape):
+                return None
             raise
 
 
