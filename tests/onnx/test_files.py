@@ -123,8 +123,8 @@ def test_weights_are_held_once(tmp_path):
     text = "g (float[n, 1000] x) => (float[n, 500] y) { y = MatMul(x, w) }"
     before = ty.metrics()
     model = loaded(parsed(text, w=weight), tmp_path, device="cpu")
-    for rows in (1, 0):
-        model(floats(rows, 1000))
+    # An empty input takes a second trace.
+    assert model(floats(0, 1000))["y"].shape == (0, 500)
     assert weight.nbytes <= (ty.metrics() - before).bytes_allocated < 1.5 * weight.nbytes
 
 
