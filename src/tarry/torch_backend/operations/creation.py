@@ -53,11 +53,15 @@ def _steps(count: int, start: Any, step: Any, dtype: ty.DType) -> ty.Tensor:
 @lowers("arange.start_step arange.start arange")
 def arange(call: Call, *bounds: Any) -> ty.Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if not is_float(call.dtype):
-        start, end, step = (int(x) if type(x) is float else x for x in (start, end, step))
+    kept = [
+        x if is_float(call.dtype) or type(x) is not float else int(x) for x in (start, end, step)
+    ]
+    # Integers are made from truncated bounds, but PyTorch counts from those only for int64.
+    if call.dtype is ty.int64:
+        start, end, step = kept
     is_whole = all(isinstance(each, int) for each in (start, end, step))
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
-    return _steps(count, start, step, call.dtype)
+    return _steps(count, kept[0], kept[2], call.dtype)
 
 
 @lowers("prims::iota")

@@ -123,11 +123,14 @@ def divide(call: Call, x: Any, y: Any, rounding_mode: str | None = "floor") -> t
     x, y = _dividing(call, x, y)
     if rounding_mode is None:
         return ty.divide(x, y)
-    if rounding_mode == "floor":
-        return ty.floor_divide(x, y)
-    if is_float(call.dtype):
+    if not is_float(call.dtype):
+        return ty.floor_divide(x if rounding_mode == "floor" else x - _truncated_remainder(x, y), y)
+    if rounding_mode == "trunc":
         return ty.trunc(call.tensor(x / y))
-    return ty.floor_divide(x - _truncated_remainder(x, y), y)
+    # At infinities PyTorch follows Python, and Tarry the array API standard.
+    is_just_below = ty.isinf(y) & (x != 0) & (x == x) & ((x < 0) != (y < 0))
+    floored = ty.where(is_just_below, -1, ty.floor_divide(x, y))
+    return ty.where(ty.isinf(x) & (y != 0), ty.nan, floored)
 
 
 @lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")

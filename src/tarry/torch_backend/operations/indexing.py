@@ -95,6 +95,13 @@ def index_copy(
     return written(x, along(axis, _from_start(indices, x, axis), x), values)
 
 
+@lowers("masked_scatter", accepts=lambda x, mask, values: values.numel() != 0)
+def masked_scatter(call: Call, x: ty.Tensor, mask: ty.Tensor, values: ty.Tensor) -> ty.Tensor:
+    x, mask = ty.broadcast_arrays(x, mask)
+    counts = ty.cumulative_sum(ty.reshape(cast(mask, ty.int64), (mask.size,)))
+    return ty.where(mask, ty.take(values, ty.reshape(counts, mask.shape) - 1), x)
+
+
 def _scattering(
     call: Call, x: ty.Tensor, axis: int, indices: ty.Tensor, values: Any
 ) -> tuple[tuple[ty.Tensor, ...], ty.Tensor]:
