@@ -192,8 +192,11 @@ class Rows(_Teams):
         if self.is_reused:
             # With 1024 threads each has 64 registers, too few to hold several arrays.
             self.most_threads = 1024 if len(loads) <= 1 else 512
+        # Several arrays are held in smaller parts if the row allows, which leaves room for more
+        # threads. With one, larger parts cost few registers and spread the cost of combining.
         enough = IN_FLIGHT // (streamed_bytes(self.kernel, self.unrolled) or IN_FLIGHT)
-        self.fewer = min(self.elements, max(ceil_power(enough), self.elements // 2, self.lanes))
+        fewer = max(ceil_power(enough), self.elements // 2, self.lanes)
+        self.fewer = self.elements if len(loads) <= 1 else min(self.elements, fewer)
         self.measures = self.teams, misfit, *self.lengths
 
     def arrange(self, *measures: int) -> tuple[Layout, Grid]:
