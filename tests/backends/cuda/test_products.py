@@ -74,6 +74,27 @@ def test_the_rest_is_split_into_kernels(watcher, function, shapes, kinds):
     assert kinds in (None, "".join(kind[0] for kind in watcher.kinds))
 
 
+@pytest.mark.parametrize("dtype", [ty.float32, pytest.param(ty.bfloat16, marks=pytest.mark.slow)])
+def test_a_row_kernel_takes_over_the_epilogue(watcher, dtype):
+    def layer(a, b, residual):
+        x = a @ b + b[0] + residual
+        return x - ty.max(x, axis=-1, keepdims=True)
+
+    watcher.check(layer, *whole_numbers((33, 9), (9, 40), (33, 40), dtype=dtype))
+    assert watcher.kinds == ["ProductStep", "Generated"]
+
+
+@pytest.mark.slow
+def test_an_epilogue_stays_ahead_of_an_update_to_its_operand(watcher):
+    def layer(a, b, residual):
+        residual = (residual + 1).eval()
+        x = a @ b + residual
+        residual[:5] = 7
+        return x - ty.max(x + residual, axis=-1, keepdims=True)
+
+    watcher.check(layer, *whole_numbers((33, 9), (9, 40), (33, 40)))
+
+
 @pytest.mark.parametrize("dtype", [ty.float16, ty.bfloat16])
 def test_halves_accumulate_in_float32(watcher, dtype):
     # Half of the sum is 2049, which neither half can hold.

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 from tarry.backends.cuda import attention, gemv, products, sorting, tiled
+from tarry.backends.cuda.epilogues import move_epilogues
 from tarry.backends.cuda.generated import generate
-from tarry.backends.cuda.softmax_chain import Chains
+from tarry.backends.cuda.inlining import Uses
+from tarry.backends.cuda.softmax_chain import attention_at
 from tarry.backends.cuda.steps import Step, Target
 from tarry.backends.cuda.strips import gather_strips
 from tarry.schedule.launch import Array, Launch
@@ -41,16 +44,21 @@ def join_chains(
     whole = kept.union(array for array in users if array is not None and len(users[array]) > 1)
     for run in runs:
         plain = [each for each in run if isinstance(each, Launch)]
-        yield from gather_strips(plain, whole, lambda each: lower(each, target)) if plain else run
+        if plain:
+            yield from gather_strips(
+                move_epilogues(plain, whole), whole, partial(lower, target=target)
+            )
+        else:
+            yield from run
 
 
 def _with_attention(
     launches: Sequence[Launch], kept: frozenset[Array], target: Target
 ) -> list[Launch | Step]:
-    chains = Chains(launches, kept)
+    uses = Uses(launches, kept)
     items: list[Sequence[Launch | Step]] = [[launch] for launch in launches]
     for position in range(len(launches)):
-        found = chains.attention_at(position)
+        found = attention_at(uses, position)
         if found is None or not all(_is_launch(items[member]) for member in found[1]):
             continue
         if (steps := attention.claim(found[0], target)) is not None:

@@ -36,7 +36,7 @@ def plan_program(graph: Graph, donated: frozenset[int], fuse: bool, target: Targ
         else:
             steps.append(whole)
     memory = plan_memory([step.launch for step in steps], inputs, outputs, kept)
-    workspace = reduce(sizes.maximum, {step.workspace: None for step in steps}, 0)
+    workspace = reduce(sizes.maximum, dict.fromkeys([0, *(step.workspace for step in steps)]))
     start = sizes.ceil_divide(memory.arena, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
     places = memory.places | {WORKSPACE: Place("arena", 0, start)}
     memory = replace(memory, places=places, arena=start + workspace)

@@ -96,6 +96,14 @@ def claim(launch: Launch, target: Target) -> list[Launch | Step] | None:
     return pieces if split.epilogue is None else [*pieces, last._replace(kernel=split.epilogue)]
 
 
+def bare_product(kernel: Kernel) -> Term | None:
+    """The part of the kernel's results that cuBLASLt would compute, if it is a matrix product."""
+    found = contraction_of(kernel)
+    if found is None or not found.fold.is_matrix_product or found.fold.is_convolution:
+        return None
+    return _wanted(kernel, found, _narrowest(found)[0].dtype) if found.fold.dtype.is_float else None
+
+
 @dataclass(frozen=True, eq=False)
 class ProductStep:
     launch: Launch
