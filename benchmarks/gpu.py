@@ -64,20 +64,19 @@ def the_gpu() -> Any:
 
 def copy_bandwidth(nbytes: int, rounds: int) -> float:
     """Bytes a second, read and written, in the driver's own copy of random data."""
+    from tarry.backends.cuda import driver  # Deferred: `--from-json` needs no cuda.bindings.
+
     gpu, noise = the_gpu(), np.random.default_rng(0).integers(1 << 62, size=nbytes // 8)
     with gpu:
-        source, target = gpu.allocate(nbytes), gpu.allocate(nbytes)
-    gpu.upload(source.address, noise.ctypes.data, nbytes)
-    timer = Timer(
-        lambda: gpu.copy(target.address, gpu, source.address, nbytes), lambda _: gpu.wait()
-    )
-    timer.run()
-    gpu.wait()
-    timer.warm_up()
-    for _ in range(rounds):
-        timer.take_turn()
-    for block in source, target:
-        gpu.pool.give_back(block)
+        source, target = driver.allocate(nbytes), driver.allocate(nbytes)
+        driver.upload(source, noise.ctypes.data, nbytes, gpu.stream)
+        gpu.wait()
+        timer = Timer(lambda: driver.copy(target, source, nbytes, gpu.stream), lambda _: gpu.wait())
+        timer.warm_up()
+        for _ in range(rounds):
+            timer.take_turn()
+        driver.free(source)
+        driver.free(target)
     return 2 * nbytes / statistics.median(timer.rounds)
 
 

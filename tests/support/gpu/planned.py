@@ -1,8 +1,12 @@
 """Runs the steps that are planned for a graph, and compares them with the reference."""
 
+from functools import cache
+
 import numpy as np
 
+from tarry.backends.cuda import devices
 from tarry.backends.cuda.buffers import copy_to
+from tarry.backends.cuda.loader import Loader
 from tarry.backends.cuda.planning import plan_program
 from tarry.backends.cuda.program import CudaProgram
 from tarry.backends.cuda.steps import WORKSPACE, Call, Target
@@ -13,7 +17,7 @@ from tarry.core.device import Device
 from tarry.core.dtypes import uint8
 from tarry.ir import primitives
 from tarry.ir.verify import verify
-from tarry.runtime.backends import backend_for
+from tarry.runtime.disk_cache import DiskCache, default_folder
 from tests.support.gpu import building, emulator, machine, nvrtc
 from tests.support.gpu.emulator import Memory
 
@@ -51,7 +55,7 @@ def _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed):
 
     def memory_of(array, step=None):
         space, number, offset = memory.places[array]
-        nbytes = step.workspace if array is WORKSPACE else array.nbytes
+        nbytes = step.workspace if array is WORKSPACE else array.dtype.nbytes(array.count)
         return homes[space, number].part(*(sizes.evaluate(x, values) for x in (offset, nbytes)))
 
     sources = {call.plan: call.plan.source() for each in calls for call in each}
@@ -75,7 +79,7 @@ def _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed):
 def _on_device(graph, planned, arrays, values, scalars, is_reversed):
     if not machine.IS_REAL:
         machine.emulated_driver().is_reversed = is_reversed
-    loader = backend_for(Device("cuda"))._loader
+    loader = _loader_for(devices.gpu_of(Device("cuda")))
     inputs = [Buffer.allocate(0)] * (max(arrays, default=0) + 1)
     for k, array in arrays.items():
         inputs[k] = copy_to(loader.gpu, Buffer.copy_of(_bytes(array), uint8))
@@ -86,6 +90,11 @@ def _on_device(graph, planned, arrays, values, scalars, is_reversed):
 
     kept = arrays.keys() - planned.memory.overwritten
     return list(map(read, outputs)), {k: read(inputs[k]) for k in kept}
+
+
+@cache
+def _loader_for(gpu):
+    return Loader(gpu, DiskCache(default_folder()))
 
 
 def _bytes(array):
