@@ -139,6 +139,12 @@ OVERHANGING = {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1, "count
     [
         ("Dropout", [IMAGE, None, fixed(True)], {}, "training_mode"),
         ("AveragePool", [IMAGE], OVERHANGING, "hangs over the end"),
+        (
+            "Resize",
+            [IMAGE, fixed([0.0, 0.5]), fixed([2], np.float32)],
+            {"axes": [3], "coordinate_transformation_mode": "tf_crop_and_resize"},
+            "a cropped region",
+        ),
         ("Cast", [IMAGE], {"to": TensorProto.FLOAT4E2M1}, "FLOAT4E2M1"),
         ("BitCast", [IMAGE], {"to": TensorProto.INT32}, "float32 as int32"),
         ("RNN", [IMAGE[0]] * 3, {"activations": ["Wiggle"]}, "Wiggle"),

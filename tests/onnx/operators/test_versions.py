@@ -75,3 +75,10 @@ def test_group_norm_once_had_a_scale_for_each_group():
 def test_the_hamming_window_changed_its_coefficients():
     edges = [run("HammingWindow", opset, fixed(4))[0] for opset in (17, 29)]
     assert edges == pytest.approx([4 / 46, 0.08], rel=1e-6)
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(23, 3), (24, 2)])
+def test_a_short_attention_mask_was_broadcast_and_is_now_padded(opset, expected):
+    x, values = np.zeros((1, 1, 2, 1), np.float32), np.float32([[[[2], [4]]]])
+    result = run("Attention", opset, x, x, values, np.ones((2, 1), bool))
+    assert result.ravel().tolist() == [expected] * 2

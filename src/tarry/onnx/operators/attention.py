@@ -35,14 +35,16 @@ def _merged(x: Tensor) -> Tensor:
     return ty.reshape(ty.moveaxis(x, 1, 2), (batch, length, heads * width))
 
 
-def _whole_mask(mask: Tensor | None, conditions: list[Tensor], keys: int) -> Tensor | None:
-    """One mask, bool or to be added. Keys that the given mask stops short of are hidden."""
-    if mask is not None:
-        if mask.dtype != ty.bool:
-            mask = converted(mask, ty.float64 if mask.dtype == ty.float64 else ty.float32)
-        if mask.ndim and not is_always(missing := keys - mask.shape[-1], 0):
-            hidden = False if mask.dtype == ty.bool else -ty.inf
-            mask = ty.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, missing)], constant_values=hidden)
+def _lengthened(mask: Tensor, keys: int) -> Tensor:
+    """A mask that hides the keys that it stops short of."""
+    if mask.ndim == 0 or is_always(missing := keys - mask.shape[-1], 0):
+        return mask
+    hidden = False if mask.dtype == ty.bool else -ty.inf
+    return ty.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, missing)], constant_values=hidden)
+
+
+def _whole_mask(mask: Tensor | None, conditions: list[Tensor]) -> Tensor | None:
+    """One mask, bool or to be added."""
     if not conditions:
         return mask
     is_seen = functools.reduce(ty.logical_and, conditions)
@@ -93,6 +95,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int | None = None,
+    opset: int,
     outputs: int,
 ) -> tuple[Tensor, ...]:
     dtype, is_merged = query.dtype, query.ndim == 3
@@ -113,7 +116,12 @@ def attention(
         conditions.append(keys - places <= (0 if is_causal else right_window_size))
     if left_window_size >= 0:
         conditions.append(places - keys <= left_window_size)
-    mask = _whole_mask(mask, conditions, key.shape[2])
+    if mask is not None and mask.dtype not in (ty.bool, ty.float64):
+        mask = converted(mask, ty.float32)
+    if mask is not None and opset >= 24:
+        # Before, a last axis of 1 was broadcast.
+        mask = _lengthened(mask, key.shape[2])
+    mask = _whole_mask(mask, conditions)
 
     is_double = softmax_precision is not None and dtype_of(softmax_precision) == ty.float64
     q, k, v = (converted(x, ty.float64) if is_double else widened(x) for x in (query, key, value))

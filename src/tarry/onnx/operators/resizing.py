@@ -21,6 +21,7 @@ from tarry.onnx.operators.common import (
 )
 from tarry.onnx.operators.sampling import Mode, cubic_weight
 from tarry.onnx.table import operator
+from tarry.onnx.values import Unsupported
 
 Transformation = Literal[
     "half_pixel",
@@ -213,6 +214,9 @@ def resize(
     is_cropping = transformation == "tf_crop_and_resize"
     if is_cropping and roi:
         require_count("roi", roi, 2 * len(axes))
+        if scales and any(b - a != 1 for a, b in zip(roi, roi[len(axes) :])):
+            # The specification's size for the result is not the one that its reference gives.
+            raise Unsupported("scales rather than sizes, for a cropped region")
         plans = [plan._replace(start=a, end=b) for plan, a, b in zip(plans, roi, roi[len(axes) :])]
 
     changes = {k: plan for k, plan in zip(axes, plans) if not _is_unchanged(plan, transformation)}
