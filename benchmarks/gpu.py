@@ -86,10 +86,14 @@ def measure(workload: Workload, libraries: Mapping[str, OnGpu], rounds: int) -> 
     timers: dict[str, Timer] = {}
     measured: dict[str, Report] = {}
     problems: dict[str, Report] = {}
+    accepted: dict[str, list[np.ndarray]] = {}
 
     def check(name: str, results: Any) -> None:
         found = as_arrays(results, libraries[name].fetch)
-        arrays.check(found, expected, workload.result_dtype, workload.rounding)
+        # At these sizes, seeing that results are the same again saves a good part of the run.
+        if name not in accepted or not all(map(np.array_equal, found, accepted[name])):
+            arrays.check(found, expected, workload.result_dtype, workload.rounding)
+            accepted[name] = [each.copy() for each in found]
 
     def begin(name: str) -> None:
         (library := libraries[name]).forget()

@@ -43,7 +43,7 @@ try:
 except tarry.DeviceError as error:
     sys.exit(error.args[0])
 """
-PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "--disable-warnings"]
 TESTS = [*PYTEST, "tests/backends/cuda", "-n", "auto", "--maxprocesses=12", "--dist=worksteal"]
 SANITIZED = [*PYTEST, "tests/backends/cuda/test_workloads.py", "-m", "not slow"]
 # Memory is checked in cuBLASLt's kernels too, which must be seen to write their results.

@@ -58,10 +58,13 @@ def test_a_round_ends_only_when_the_gpu_has_done_its_work(gpu):  # noqa: F811
     assert len(gpu.launches) == 3
 
 
-def test_a_wrong_result_has_no_time():
+@pytest.mark.parametrize("factors", [[2], [1, 2]], ids=["first", "last"])
+def test_a_wrong_result_has_no_time(factors):
     class Wrong(Peer):
+        scales = iter(factors)
+
         def fetch(self, result):
-            return result * 2
+            return result * next(self.scales)
 
     found = benchmark.measure(
         gpu_workloads.SMALL["matmul"], {COMPILED: Wrong(), "torch": Peer()}, 1
