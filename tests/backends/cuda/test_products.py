@@ -130,6 +130,17 @@ def test_one_program_serves_every_size_and_chooses_each_algorithm_once(watcher):
     assert chosen[-1] == chosen[len(cases)]
 
 
+@machine.needs_emulator
+def test_products_are_replayed_in_a_graph(watcher):
+    x, weight = whole_numbers((33, 12), (12, 12))
+    layers = ty.compile(lambda x, w: ty.relu(ty.relu(x @ w) @ w) @ w + 1)
+    for step in range(5):
+        expected = np.maximum(np.maximum((x + step) @ weight, 0) @ weight, 0) @ weight + 1
+        assert_close(layers(ty.asarray(x + step), ty.asarray(weight)).numpy(), expected)
+    assert watcher.gpu.calls["cuGraphLaunch"] > 0
+    assert watcher.gpu.calls["cuStreamEndCapture"] > 0
+
+
 def test_a_long_batch_goes_in_pieces(watcher, monkeypatch):
     monkeypatch.setattr(products, "LARGEST_BATCH", 2)
     watcher.check(ty.matmul, *whole_numbers((5, 27, 7), (5, 7, 29)))

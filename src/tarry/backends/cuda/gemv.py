@@ -15,24 +15,22 @@ from typing import NamedTuple
 from tarry.backends.cuda import accesses
 from tarry.backends.cuda.contractions import (
     Contraction,
-    applies,
     loads_in,
     only_fold,
     points,
     products_of,
 )
+from tarry.backends.cuda.decoding import decoded, steady_parts, unscaled, widened_codes
 from tarry.backends.cuda.designs import Design, DesignedStep, remainders_of
-from tarry.backends.cuda.indices import linear
 from tarry.backends.cuda.steps import VECTOR_BYTES, WARP, Step, Target
 from tarry.backends.cuda.strategy import ceil_power, floor_power
 from tarry.backends.cuda.writer import Registers, Shared, Writer
 from tarry.codegen.builder import Value
 from tarry.core import sizes
-from tarry.core.dtypes import float32, int8, uint32
-from tarry.core.sizes import Operation, Size, Variable
-from tarry.ir import primitives
+from tarry.core.dtypes import uint32
+from tarry.core.sizes import Size, Variable
 from tarry.schedule.indexing import trips
-from tarry.schedule.kernel import Apply, Indexed, Kernel, Load, Term, in_order
+from tarry.schedule.kernel import Kernel, Load, Term, in_order
 from tarry.schedule.launch import Launch
 from tarry.schedule.loops import plan_loops
 
@@ -244,7 +242,7 @@ class _Code:
         writer, design, bulk = self.writer, self.design, part.bulk
         shape = self.rounds, design.team_columns
         words = Registers(self.code, uint32, *shape, 4) if self.lanes > 1 else None
-        steady = _steady(part.weight, design.depth, self.lanes)
+        steady = steady_parts(part.weight, design.depth, self.lanes)
         held = _Held(words, {term: Registers(self.code, term.dtype, *shape) for term in steady})
         with writer.unrolled(self.rounds) as turn, writer.unrolled(design.team_columns) as column:
             vector = (start + writer.wide(turn * design.team + self.lane)).min(vectors - 1)
@@ -283,7 +281,7 @@ class _Code:
     ) -> None:
         """Take in one vector for each column, in runs that fill a load from shared memory."""
         writer, design = self.writer, self.design
-        weight, scale = _unscaled(part.weight, held.steady)
+        weight, scale = unscaled(part.weight, held.steady)
         totals = sums if scale is None else Registers(self.code, self.dtype, *self.shape)
         run = min(self.lanes, max(4, 32 // part.bulk.dtype.bits))
         with writer.unrolled(self.lanes // run) as piece:
@@ -328,8 +326,8 @@ class _Code:
         position = piece * (run * bulk.dtype.bits // 32) + number
         word = held.words[*at, position]
         for term in in_order([part.weight]):
-            if _widened_codes(term) is bulk:
-                writer.bind(term, [[_decoded(word, shift, bulk.dtype.bits)]])
+            if widened_codes(term) is bulk:
+                writer.bind(term, [[decoded(word, shift, bulk.dtype.bits)]])
                 return
         if bulk.dtype.bits == 64:
             high = held.words[*at, position + 1].to(accesses.stored_as(bulk.dtype))
@@ -357,70 +355,3 @@ class _Code:
                 writer.place(found.columns, column)
                 writer.bind(found.fold, [[cell.get() for cell in chosen]])
                 writer.store(self.design.kernel.stores)
-
-
-def _widened_codes(term: Term) -> Term | None:
-    """The int8 or int4 that `term` makes a float32 of, if it does."""
-    if not (applies(term, primitives.CONVERT) and term.dtype is float32):
-        return None
-    (codes,) = term.operands
-    if codes.dtype is not int8:
-        return None
-    is_packed = applies(codes, primitives.CONVERT) and codes.operands[0].dtype.is_packed
-    return codes.operands[0] if is_packed else codes
-
-
-def _decoded(word: Value, shift: int, bits: int) -> Value:
-    """A signed field as a float32, by one logical operation and one addition.
-
-    Converting an integer would run at an eighth of the rate. Instead the field, with its sign bit
-    flipped, becomes the fraction of a float whose exponent makes its lowest bit worth one.
-    """
-    word, shift = (word >> 16, shift - 16) if shift >= 16 else (word, shift)
-    exponent, sign = 127 + 23 - shift, 1 << bits - 1
-    biased = (word & (1 << bits) - 1 << shift) ^ (exponent << 23 | sign << shift)
-    return biased.bitcast(float32) - ((1 << 23 - shift) + sign)
-
-
-def _unscaled(weight: Term, steady: dict[Term, Registers]) -> tuple[Term, Term | None]:
-    """Codes and their scale, if one multiplication can serve a whole vector of them."""
-    if applies(weight, primitives.MULTIPLY):
-        codes, scale = sorted(weight.operands, key=steady.__contains__)
-        is_coded = applies(codes, primitives.CONVERT) and codes.operands[0].dtype.bits == 8
-        if is_coded and scale in steady:
-            return codes, scale
-    return weight, None
-
-
-def _steady(weight: Term, depth: Variable, lanes: int) -> list[Term]:
-    """The largest parts of `weight` that have one value throughout each vector."""
-    varying: set[Term] = set()
-    for term in in_order([weight]):
-        moves = isinstance(term, Indexed) and not _is_steady(term.index, depth, lanes)
-        if moves or not varying.isdisjoint(term.operands):
-            varying.add(term)
-    users = [term for term in in_order([weight]) if term in varying and isinstance(term, Apply)]
-    found = {operand: None for term in users for operand in term.operands if operand not in varying}
-    return list(found) if users or weight in varying else [weight]
-
-
-def _is_steady(index: Size, depth: Variable, lanes: int) -> bool:
-    """Whether `depth` appears only in divisions by whole vectors."""
-
-    def is_whole(size: Size) -> bool:
-        return sizes.exact_quotient(size, lanes) is not None
-
-    def holds(atom: sizes.Atom) -> bool:
-        if depth not in atom.symbols:
-            return True
-        return (
-            isinstance(atom, Operation)
-            and atom.name == "div"
-            and isinstance(atom.right, int)
-            and atom.right > 0
-            and is_whole(atom.right)
-            and sizes.coefficient_of(atom.left, depth) == 1
-            and is_whole(atom.left - depth)
-        )
-
-    return lanes == 1 or all(holds(atom) for atoms, _ in linear(index).strides for atom in atoms)
