@@ -25,14 +25,33 @@ from tarry.schedule.launch import Launch
 LARGEST_GRID = (1 << 31) - 1
 
 
+Evaluator = Callable[[Mapping[Symbol, int]], Sequence[int]]
+
+
+@lru_cache(maxsize=1024)
+def _evaluator(wanted: tuple[Size, ...], inverted: tuple[int, ...] = ()) -> Evaluator:
+    """A decoder's layers want the same sizes for each token, so all but the first look them up."""
+    symbols = list({symbol: None for size in wanted for symbol in sizes.symbols_of(size)})
+    evaluate = sizes.evaluator(wanted, symbols) if symbols else lambda: cast("tuple[int]", wanted)
+
+    @lru_cache(maxsize=1)
+    def results(*given: int) -> Sequence[int]:
+        return tuple(inverse_of(x) if k in inverted else x for k, x in enumerate(evaluate(*given)))
+
+    return lambda values: results(*[values[symbol] for symbol in symbols])
+
+
 class Written(NamedTuple):
     plan: Source
     signature: Signature
+    offsets: Evaluator
+    numbers: Evaluator
+    """The count of blocks, and then the kernel's numbers."""
 
 
 @dataclass(frozen=True, eq=False)
 class Design(ABC):
-    """How a kernel is laid over a grid. Launches with equal kernels share one."""
+    """How a kernel is laid over a grid."""
 
     kernel: Kernel
     threads: ClassVar[int]
@@ -54,9 +73,28 @@ class Design(ABC):
         """Bounds on the magnitudes that its index arithmetic passes through."""
         return splitting.reaches(self.kernel)
 
-    def index_dtype(self, size_of: Callable[[Size], int], target: Target) -> DType:
+    @cached_property
+    def _measures(self) -> Evaluator:
+        return _evaluator((self.blocks, *self.remainders))
+
+    @cached_property
+    def _reaches(self) -> Evaluator:
+        return _evaluator(tuple(self.reaches))
+
+    @cached_property
+    def hints(self) -> dict[Symbol, int]:
+        measured = self.blocks, *self.remainders, *self.reaches
+        return {symbol: symbol.hint for size in measured for symbol in sizes.symbols_of(size)}
+
+    def index_dtype(self, values: Mapping[Symbol, int], target: Target) -> DType:
         """Sums are kept whole, so a launch past the limit is widened rather than split."""
-        return int32 if max(map(size_of, self.reaches)) <= target.index_limit else int64
+        return int32 if max(self._reaches(values)) <= target.index_limit else int64
+
+    def code(self, values: Mapping[Symbol, int], target: Target) -> Written | None:
+        """What to run at these sizes, unless there is nothing to do."""
+        blocks, *remainders = self._measures(values)
+        in_vectors = bool(remainders) and not any(remainders)
+        return written(self, self.index_dtype(values, target), in_vectors) if blocks else None
 
 
 def remainders_of(loads: Iterable[Load], loop: Variable, lanes: int) -> list[Size]:
@@ -78,7 +116,14 @@ def _remainder(size: Size, divisor: int) -> Size:
 def written(design: Design, index_dtype: DType, in_vectors: bool) -> Written:
     writer = Writer(index_dtype)
     design.write(writer, in_vectors)
-    return Written(Source(writer.source(design.threads)), writer.indices.signature)
+    pointers, _, numbers = signature = writer.indices.signature
+    inverted = tuple(k for k, number in enumerate(numbers, 1) if number.is_inverted)
+    return Written(
+        Source(writer.source(design.threads)),
+        signature,
+        _evaluator(tuple(pointer.offset for pointer in pointers)),
+        _evaluator((design.blocks, *(number.size for number in numbers)), inverted),
+    )
 
 
 def extended(values: Mapping[Symbol, int], own: dict[Symbol, int]) -> Mapping[Symbol, int]:
@@ -94,18 +139,17 @@ def bind(
     extra: Sequence[Address] = (),
 ) -> Call:
     """The call of `code`. Slots -1, -2 and so on stand for the addresses in `extra`."""
-    blocks = sizes.evaluate(design.blocks, values)
+    blocks, *numbers = code.numbers(values)
     if blocks > LARGEST_GRID:
         raise EvaluationError(
             f"this operation needs {blocks:,} blocks of threads, and a GPU runs at most "
             f"{LARGEST_GRID:,}: apply it to slices"
         )
-    pointers, scalars, numbers = code.signature
+    pointers, scalars, _ = code.signature
     addresses = tuple(
-        extra[~slot] if slot < 0 else Address(launch.arrays[slot], sizes.evaluate(offset, values))
-        for slot, offset in pointers
+        extra[~slot] if slot < 0 else Address(launch.arrays[slot], offset)
+        for (slot, _), offset in zip(pointers, code.offsets(values))
     )
-    evaluated = ((sizes.evaluate(size, values), is_inverted) for size, is_inverted in numbers)
     return Call(
         code.plan,
         (blocks, 1, 1),
@@ -113,7 +157,7 @@ def bind(
         0,
         addresses,
         tuple(launch.scalars[slot] for slot in scalars),
-        tuple(inverse_of(number) if is_inverted else number for number, is_inverted in evaluated),
+        tuple(numbers),
     )
 
 
@@ -129,15 +173,9 @@ class DesignedStep:
 
     @property
     def plans(self) -> Sequence[Plan]:
-        return [self._code(sizes.hint).plan]
+        code = self.design.code(self.design.hints, self.target)
+        return [] if code is None else [code.plan]
 
     def calls(self, values: Mapping[Symbol, int]) -> Sequence[Call]:
-        if sizes.evaluate(self.design.blocks, values) == 0:
-            return []
-        code = self._code(lambda size: sizes.evaluate(size, values))
-        return [bind(code, self.design, self.launch, values)]
-
-    def _code(self, size_of: Callable[[Size], int]) -> Written:
-        remainders = self.design.remainders
-        in_vectors = bool(remainders) and not any(map(size_of, remainders))
-        return written(self.design, self.design.index_dtype(size_of, self.target), in_vectors)
+        code = self.design.code(values, self.target)
+        return [] if code is None else [bind(code, self.design, self.launch, values)]

@@ -296,9 +296,8 @@ class SortStep:
 
     @property
     def plans(self) -> Sequence[Plan]:
-        hints = {s: s.hint for size in self.tiles.reaches for s in sizes.symbols_of(size)}
         designs = [self.tiles, self.runs][: 1 + (sizes.hint(self.tiles.length) > TILE)]
-        return [self._code(design, hints).plan for design in designs]
+        return [self._code(design, self.tiles.hints).plan for design in designs]
 
     def calls(self, values: Mapping[Symbol, int]) -> Sequence[Call]:
         if sizes.evaluate(points(self.tiles.kernel.loops), values) == 0:
@@ -328,7 +327,7 @@ class SortStep:
         )
         if rows * _padded(length) + TILE > self.target.index_limit:
             return int64
-        return self.tiles.index_dtype(lambda size: sizes.evaluate(size, values), self.target)
+        return self.tiles.index_dtype(values, self.target)
 
     def _code(self, design: Design, values: Mapping[Symbol, int]) -> Written:
         return written(design, self._index_dtype(values), False)
