@@ -58,7 +58,10 @@ def edges_of(dtype):
     if dtype.is_float:
         limits = ty.finfo(dtype)
         values = [*EDGES, limits.max, limits.smallest_normal / 2, 2.0**31, -(2.0**63), 255.5]
-        return ty.asarray(np.array(values), device="reference").astype(dtype).numpy()
+        edges = ty.asarray(np.array(values), device="reference").astype(dtype).numpy().copy()
+        # The NaN that a GPU makes has every bit set but the sign, and so may carry when rounded.
+        edges.view(f"u{dtype.itemsize}")[len(EDGES) - 1] = (1 << dtype.bits - 1) - 1
+        return edges
     ends = [dtype.lowest, dtype.lowest + 1, dtype.highest, dtype.highest // 2 + 1]
     values = [*ends, 0, 1, 2, 3, 7, -1, -2, -7, dtype.bits - 1, dtype.bits, 100, (1 << 24) + 1]
     return np.array([each % (1 << 64) for each in values], np.uint64).astype(dtype.numpy)

@@ -2,7 +2,8 @@
 extern "C" {
 void* (*find_function)(const char* name, int version);
 
-int cuGetProcAddress_v2(const char* name, void** found, int version, unsigned long long, int* outcome) {
+int cuGetProcAddress_v2(const char* name, void** found, int version, unsigned long long,
+                        int* outcome) {
     *found = find_function(name, version);
     if (outcome) *outcome = !*found;
     return 0;

@@ -43,14 +43,17 @@ void begin_block_memory() {
         if (region->space == SHARED) memset(region->history, 0, region->bytes * sizeof(History));
 }
 
-[[noreturn]] static void fail_by_race(const char* verb, const char* rivals_verb, Turn rival, void* site) {
+[[noreturn]] static void fail_by_race(const char* verb, const char* rivals_verb, Turn rival,
+                                      void* site) {
     const TurnRecord& other = turns[rival - first_turn];
-    fail(site, "data race: %s what thread %u of block %u %s", verb, other.thread, other.block, rivals_verb);
+    fail(site, "data race: %s what thread %u of block %u %s", verb, other.thread, other.block,
+         rivals_verb);
 }
 
 static void judge_suspects() {
     for (const Suspect* each = suspects; each < suspects + suspect_count; each++)
-        if (*each->address != each->before) fail_by_race("overwrites", "uses", each->rival, each->site);
+        if (*each->address != each->before)
+            fail_by_race("overwrites", "uses", each->rival, each->site);
     suspect_count = 0;
 }
 
@@ -71,16 +74,19 @@ constexpr Turn BY_ATOMIC = 1u << 31;
 
 static inline void record(const char* address, History& history, Access access, void* site) {
     Turn written = history.written & ~BY_ATOMIC;
-    bool follows_write = is_concurrent(written) && !(access == ATOMIC && history.written & BY_ATOMIC);
+    bool follows_write =
+        is_concurrent(written) && !(access == ATOMIC && history.written & BY_ATOMIC);
     if (access == READ) {
         // A plain read of what atomics write is how a compare-and-swap loop starts.
-        if (follows_write && !(history.written & BY_ATOMIC)) fail_by_race("reads", "writes", written, site);
+        if (follows_write && !(history.written & BY_ATOMIC))
+            fail_by_race("reads", "writes", written, site);
         if (!is_concurrent(history.read)) history.read = turn;
         return;
     }
     if (follows_write || (access == WRITE && is_concurrent(history.read))) {
         if (suspect_count == MOST_SUSPECTS) judge_suspects();
-        suspects[suspect_count++] = {address, *address, follows_write ? written : history.read, site};
+        suspects[suspect_count++] = {address, *address, follows_write ? written : history.read,
+                                     site};
     }
     history.written = access == ATOMIC ? turn | BY_ATOMIC : turn;
 }
@@ -88,14 +94,16 @@ static inline void record(const char* address, History& history, Access access, 
 void check(const void* pointer, size_t bytes, size_t alignment, Access access, void* site) {
     const char* address = (const char*)pointer;
     const char* verb = access == READ ? "read" : "write";
-    if (uintptr_t(address) & (alignment - 1)) fail(site, "misaligned %s of %zu bytes at %p", verb, bytes, pointer);
+    if (uintptr_t(address) & (alignment - 1))
+        fail(site, "misaligned %s of %zu bytes at %p", verb, bytes, pointer);
     if (size_t(address - current->fiber->stack) < STACK_BYTES) return;
     if (++accesses > MOST_ACCESSES_IN_A_TURN) fail(site, "the thread seems never to finish");
     const Region& region = *region_before(address);
     size_t offset = address - region.start;
-    if (offset >= region.bytes || bytes > region.bytes - offset || (region.space == CONSTANT && access != READ))
-        fail(site, "out of bounds: %s of %zu bytes at %p, offset %td from a region of %zu", verb, bytes,
-             pointer, address - region.start, region.bytes);
+    if (offset >= region.bytes || bytes > region.bytes - offset ||
+        (region.space == CONSTANT && access != READ))
+        fail(site, "out of bounds: %s of %zu bytes at %p, offset %td from a region of %zu", verb,
+             bytes, pointer, address - region.start, region.bytes);
     if (region.space == CONSTANT) return;
     History* history = region.history + offset;
     for (size_t byte = 0; byte < bytes;) {
@@ -106,7 +114,9 @@ void check(const void* pointer, size_t bytes, size_t alignment, Access access, v
         int suspected = suspect_count;
         record(address + byte, history[byte], access, site);
         // Neighbours nearly always have the same past, and so the same verdict.
-        for (byte++; byte < bytes && suspected == suspect_count && !memcmp(history + byte, &before, sizeof before); byte++)
+        for (byte++; byte < bytes && suspected == suspect_count &&
+                     !memcmp(history + byte, &before, sizeof before);
+             byte++)
             history[byte] = history[byte - 1];
     }
 }
@@ -118,15 +128,20 @@ void* checked_memcpy(void* to, const void* from, size_t bytes) {
 }
 
 extern "C" {
-#define HOOKS(bytes)                                                                 \
-    void __tsan_read##bytes(void* at) { check(at, bytes, bytes, READ, CALLER); }     \
+#define HOOKS(bytes)                                                             \
+    void __tsan_read##bytes(void* at) { check(at, bytes, bytes, READ, CALLER); } \
     void __tsan_write##bytes(void* at) { check(at, bytes, bytes, WRITE, CALLER); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
 void __tsan_read_range(void* at, size_t bytes) { check(at, bytes, 1, READ, CALLER); }
 void __tsan_write_range(void* at, size_t bytes) { check(at, bytes, 1, WRITE, CALLER); }
 void __tsan_init() {}
 
-#define UNDEFINED(name, what) void __ubsan_handle_##name##_abort() { fail(CALLER, what); }
+#define UNDEFINED(name, what) \
+    void __ubsan_handle_##name##_abort() { fail(CALLER, what); }
 UNDEFINED(add_overflow, "signed overflow in an addition")
 UNDEFINED(sub_overflow, "signed overflow in a subtraction")
 UNDEFINED(mul_overflow, "signed overflow in a multiplication")

@@ -104,8 +104,10 @@ static void give_turn(Thread* thread) {
     current = thread;
     threadIdx = thread->index;
     if (!thread->fiber && idle_count) thread->fiber = idle[--idle_count];
-    if (thread->fiber) pass(&scheduler, thread->fiber);
-    else start_on_new_fiber();
+    if (thread->fiber)
+        pass(&scheduler, thread->fiber);
+    else
+        start_on_new_fiber();
     end_turn_memory();
 }
 
@@ -128,7 +130,8 @@ static bool convene(Thread* lanes, int count, int first) {
     Meeting& meeting = meetings[lanes - threads + __builtin_ctz(leader.mask)];
     meeting.present = present;
     for (int lane = 0; lane < count; lane++)
-        if (present >> lane & 1) meeting.values[lane] = lanes[lane].offered, lanes[lane].state = READY;
+        if (present >> lane & 1)
+            meeting.values[lane] = lanes[lane].offered, lanes[lane].state = READY;
     return true;
 }
 
@@ -145,7 +148,8 @@ static void run_warp(Thread* lanes, int count, bool is_reversed) {
     }
     for (current = lanes; current < lanes + count; current++)
         if (current->state == AT_WARP)
-            fail(current->site, "divergent warp: not all lanes of mask %#x come here", current->mask);
+            fail(current->site, "divergent warp: not all lanes of mask %#x come here",
+                 current->mask);
 }
 
 static bool pass_barrier() {
@@ -181,8 +185,8 @@ static void run_block(bool is_reversed) {
     } while (pass_barrier());
 }
 
-extern "C" bool emulator_launch(void (*kernel)(long long*), long long* arguments, const uint3* shape,
-                                bool is_reversed, Fault* report) {
+extern "C" bool emulator_launch(void (*kernel)(long long*), long long* arguments,
+                                const uint3* shape, bool is_reversed, Fault* report) {
     entry = kernel, words = arguments, fault = report;
     gridDim = shape[0], blockDim = shape[1];
     thread_count = blockDim.x * blockDim.y * blockDim.z;
@@ -196,7 +200,8 @@ extern "C" bool emulator_launch(void (*kernel)(long long*), long long* arguments
     }
     for (uint32_t step = 0; step < blocks; step++) {
         uint32_t number = block_number = is_reversed ? blocks - 1 - step : step;
-        blockIdx = {number % gridDim.x, number / gridDim.x % gridDim.y, number / gridDim.x / gridDim.y};
+        blockIdx = {number % gridDim.x, number / gridDim.x % gridDim.y,
+                    number / gridDim.x / gridDim.y};
         run_block(is_reversed);
     }
     return true;
@@ -208,13 +213,15 @@ static bool is_concurrent(Turn earlier) {
     const TurnRecord &then = turns[earlier - first_turn], &now = turns[turn - first_turn];
     if (then.block != now.block) return !has_fenced[then.block];
     if (then.thread == now.thread || then.barriers != now.barriers) return false;
-    return then.thread / warpSize != now.thread / warpSize || then.warp_barriers == now.warp_barriers;
+    return then.thread / warpSize != now.thread / warpSize ||
+           then.warp_barriers == now.warp_barriers;
 }
 
 static int this_lane() { return (current - threads) % warpSize; }
 
 static const Meeting& meet(unsigned mask, uint64_t value, void* site) {
-    if (!(mask >> this_lane() & 1)) fail(site, "divergent warp: mask %#x leaves out its caller", mask);
+    if (!(mask >> this_lane() & 1))
+        fail(site, "divergent warp: mask %#x leaves out its caller", mask);
     current->mask = mask;
     wait(AT_WARP, value, site);
     return meetings[current - this_lane() - threads + __builtin_ctz(mask)];
@@ -241,7 +248,8 @@ void __threadfence() { has_fenced[block_number] = true; }
 void __threadfence_block() {}
 void __trap() { fail(CALLER, "the kernel trapped"); }
 
-template <class T> static uint64_t bits_of(T value) {
+template <class T>
+static uint64_t bits_of(T value) {
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
     return bits;
@@ -250,7 +258,8 @@ template <class T> static uint64_t bits_of(T value) {
 static unsigned lanes_with(unsigned mask, uint64_t offered, uint64_t wanted, void* site) {
     const Meeting& meeting = meet(mask, offered, site);
     unsigned found = 0;
-    for (int lane = 0; lane < warpSize; lane++) found |= unsigned(meeting.values[lane] == wanted) << lane;
+    for (int lane = 0; lane < warpSize; lane++)
+        found |= unsigned(meeting.values[lane] == wanted) << lane;
     return found & meeting.present;
 }
 
@@ -260,8 +269,10 @@ int __all_sync(unsigned mask, int vote) { return lanes_with(mask, !!vote, 0, CAL
 
 enum Shuffle { INDEXED, UP, DOWN, BUTTERFLY };
 
-template <class T> static T shuffle(Shuffle kind, unsigned mask, T value, int by, int width, void* site) {
-    if (width < 1 || width > warpSize || width & (width - 1)) fail(site, "a shuffle of width %d", width);
+template <class T>
+static T shuffle(Shuffle kind, unsigned mask, T value, int by, int width, void* site) {
+    if (width < 1 || width > warpSize || width & (width - 1))
+        fail(site, "a shuffle of width %d", width);
     by &= warpSize - 1;
     int lane = this_lane(), first = lane & -width;
     int source = kind == INDEXED ? first + by % width
@@ -275,12 +286,16 @@ template <class T> static T shuffle(Shuffle kind, unsigned mask, T value, int by
     return value;
 }
 
-#define SHUFFLE(name, kind, T, By) \
-    T name(unsigned mask, T value, By by, int width) { return shuffle(kind, mask, value, by, width, CALLER); }
-#define SHUFFLES(T)                                                                    \
-    SHUFFLE(__shfl_sync, INDEXED, T, int) SHUFFLE(__shfl_xor_sync, BUTTERFLY, T, int)  \
-    SHUFFLE(__shfl_up_sync, UP, T, unsigned) SHUFFLE(__shfl_down_sync, DOWN, T, unsigned) \
-    unsigned __match_any_sync(unsigned mask, T value) {                                \
-        return lanes_with(mask, bits_of(value), bits_of(value), CALLER);               \
+#define SHUFFLE(name, kind, T, By)                            \
+    T name(unsigned mask, T value, By by, int width) {        \
+        return shuffle(kind, mask, value, by, width, CALLER); \
+    }
+#define SHUFFLES(T)                                                      \
+    SHUFFLE(__shfl_sync, INDEXED, T, int)                                \
+    SHUFFLE(__shfl_xor_sync, BUTTERFLY, T, int)                          \
+    SHUFFLE(__shfl_up_sync, UP, T, unsigned)                             \
+    SHUFFLE(__shfl_down_sync, DOWN, T, unsigned)                         \
+    unsigned __match_any_sync(unsigned mask, T value) {                  \
+        return lanes_with(mask, bits_of(value), bits_of(value), CALLER); \
     }
 EACH_WORD(SHUFFLES)
