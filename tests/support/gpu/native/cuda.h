@@ -47,8 +47,9 @@ void __threadfence(), __threadfence_block(), __trap();
 unsigned __ballot_sync(unsigned, int);
 int __any_sync(unsigned, int), __all_sync(unsigned, int);
 
-#define EACH_WORD(F) \
-    F(int) F(unsigned) F(long) F(unsigned long) F(long long) F(unsigned long long) F(float) F(double)
+#define EACH_WORD(F)                           \
+    F(int) F(unsigned) F(long) F(unsigned long) \
+    F(long long) F(unsigned long long) F(float) F(double)
 #define SHUFFLES(T)                                                                \
     T __shfl_sync(unsigned, T, int, int = 32), __shfl_xor_sync(unsigned, T, int, int = 32),  \
       __shfl_up_sync(unsigned, T, unsigned, int = 32),                             \

@@ -1,4 +1,4 @@
-// One translation unit, so that the check of an access is compiled together with the clock it reads.
+// One translation unit, so that checking an access and reading the clock are compiled together.
 #include "threads.cpp"
 #include "memory.cpp"
 #include "intrinsics.cpp"
