@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 import tarry as ty
@@ -68,20 +69,21 @@ class Entrance:
         if place != last_place:
             if self._needs_a_copy(x):
                 return ty.from_dlpack(x.detach().clone(memory_format=torch.contiguous_format))
-            lent = _at(*place)
-            self._last = place, lent
+            memory = _at(*place)
+            lent = ty.from_dlpack(memory)
+            if ty.shares_memory(lent, memory):
+                self._last = place, lent
         return lent  # type: ignore[no-any-return]
 
     def _needs_a_copy(self, x: Any) -> bool:
-        address = x.data_ptr()
-        if x.is_neg() or not address or address % x.element_size():
+        if x.is_neg() or not x.data_ptr():
             return True
         # A program is made for one pattern of gaps, and these change with the sizes.
         shape = [size if stride else 1 for size, stride in zip(x.shape, x.stride())]
         return not (self._is_static or _is_dense(shape, x.stride()))
 
 
-def _at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> ty.Tensor:
+def _at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> NDArray[Any]:
     interface = {
         "version": 3,
         "data": (address, True),
@@ -90,7 +92,7 @@ def _at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: Any) 
         "typestr": np.dtype(f"u{dtype.itemsize}").str,
     }
     bits = np.asarray(SimpleNamespace(__array_interface__=interface))
-    return ty.from_dlpack(bits.view(DTYPES[dtype].numpy), copy=False)
+    return bits.view(DTYPES[dtype].numpy)
 
 
 class Exit:
