@@ -76,6 +76,8 @@ def test_weights_with_their_inputs_first(rows):
     ("dtype", "depth", "blocks"),
     [
         (ty.int4, 192, (32, 32)),
+        (ty.int4, 160, (32, 32)),
+        (ty.int4, 192, (None, 32)),
         (ty.int4, 192, (None, 64)),
         (ty.int8, 192, (32, None)),
         (ty.int8, 203, (None, None)),
@@ -87,13 +89,25 @@ def test_quantised_activations_on_each_target(each_target, dtype, depth, blocks)
     assert measured(x.floats @ weights.floats.T, x.expected @ weights.expected.T).kernels_run == 1
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_two_products_of_the_same_quantised_activations(rows):
+    x = Matrix(rows, 224, ty.int8, 32, seed=1)
+    gate, up = (Matrix(40, 224, ty.int4, 32, seed) for seed in (2, 3))
+    found = x.floats @ gate.floats.T - x.floats @ up.floats.T
+    measured(found, x.expected @ (gate.expected - up.expected).T)
+
+
 @pytest.mark.parametrize("dtype", [ty.int8, ty.int4])
-def test_products_of_extreme_codes_do_not_saturate(dtype):
+@pytest.mark.parametrize("block", [32, 256])
+def test_products_of_extreme_codes_do_not_saturate(dtype, block):
+    def floats(codes):
+        scales = ty.ones((len(codes), 256 // block)).eval()
+        return ty.dequantize(codes, scales, ty.float32, 1, block_size=block)
+
     x = ty.asarray(np.array([[-128], [127]], np.int8).repeat(256, 1))
     ends = np.array([dtype.lowest, dtype.highest] * 32)
     weights = ty.asarray(ends[:, None].repeat(256, 1).astype(dtype.numpy))
-    found = ty.dequantize(x, 1.0, ty.float32) @ ty.dequantize(weights, 1.0, ty.float32).T
-    assert found.tolist() == (np.outer([-128, 127], ends) * 256).tolist()
+    assert (floats(x) @ floats(weights).T).tolist() == (np.outer([-128, 127], ends) * 256).tolist()
 
 
 def test_a_product_keeps_nan_and_infinities():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from tarry.backends.cpu.llvm import Function, Pointer
@@ -16,6 +18,8 @@ from tarry.schedule.kernel import Apply, Load, Term
 
 # The products that one step takes, and the sums that it leaves.
 RUN, SUMS = 32, 8
+# Flipping the top bit of a signed nibble adds eight to it. This does so to both of a byte's.
+_EIGHTS = 0x88 - 0x100
 
 
 class CodeProduct(NamedTuple):
@@ -29,6 +33,19 @@ class CodeProduct(NamedTuple):
         narrower, other = (start(load).of(int8) for load in self)
         multiply = _nibbles_by_bytes if self.narrower.dtype is int4 else _bytes_by_bytes
         return multiply(narrower.code, narrower, other)
+
+    def pairs_along(self, blocks: Variable) -> bool:
+        """Whether two neighbouring blocks of `RUN` int4 codes fill a register between them."""
+        return self.narrower.dtype is int4 and all(load.stride(blocks) == RUN for load in self)
+
+    def paired_sums(self, start: Callable[[Load], Pointer]) -> Value:
+        """The products of the next two such blocks. Each block's sums take half of the lanes."""
+        packed, other = (start(load).of(int8) for load in self)
+        code, raised = packed.code, packed.load(RUN) ^ _EIGHTS
+        nibbles = raised & 0xF, (raised.bitcast(uint32) >> 4).bitcast(int8) & 0xF
+        halves = other.load(RUN), (other + RUN).load(RUN)
+        factors = [code.shuffle(*halves, range(first, 2 * RUN, 2)) for first in (0, 1)]
+        return _raised_by_bytes(code, nibbles, factors)
 
 
 def code_product(part: Part, loop: Variable, target: Target) -> CodeProduct | None:
@@ -64,17 +81,22 @@ def _bytes_by_bytes(code: Function, left: Pointer, right: Pointer) -> Value:
 
 
 def _nibbles_by_bytes(code: Function, packed: Pointer, other: Pointer) -> Value:
-    """The instruction for bytes wants one side unsigned, so 8 is added there and taken off after.
+    """The low nibbles come first and then the high ones.
 
-    The low nibbles come first and then the high ones. The bytes are shuffled to match, which rows
-    that share them do once.
+    The bytes are shuffled to match, which rows that share them do once.
     """
     both = packed.load(RUN // 2)
     twice = code.shuffle(both, both, [*range(RUN // 2)] * 2).bitcast(uint32)
     raised = ((twice >> code.constants([0] * 4 + [4] * 4, uint32)).bitcast(int8) & 0xF) ^ 8
     factors = other.load(RUN)
     factors = code.shuffle(factors, factors, [*range(0, RUN, 2), *range(1, RUN, 2)])
+    return _raised_by_bytes(code, [raised], [factors])
+
+
+def _raised_by_bytes(code: Function, raised: Sequence[Value], factors: Sequence[Value]) -> Value:
+    """The instruction for bytes wants one side unsigned, so 8 is added there and taken off here."""
     pairs, excess = (
-        code.avx2("pmadd.ub.sw", int16, each, factors) for each in (raised, raised.like(8))
+        reduce(operator.add, (code.avx2("pmadd.ub.sw", int16, *two) for two in zip(side, factors)))
+        for side in (raised, [each.like(8) for each in raised])
     )
     return code.avx2("pmadd.wd", int32, pairs - excess, pairs.like(1))

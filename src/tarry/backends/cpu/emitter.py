@@ -176,7 +176,8 @@ class Emitter:
 
     def _compute(self, term: Term, points: list[Point]) -> Sequence[Sequence[Value]]:
         if isinstance(term, Fold):
-            return self._fold(term, points)
+            has_blocks = any(self.layouts[loop].is_block for loop in term.loops)
+            return (self._fold_blocks if has_blocks else self._fold)(term, points)
         if isinstance(term, Table):
             store = Store(0, flatten_loops(term.loops), term.operands[0])
             ranges = list(map(self.whole, term.loops))
@@ -264,18 +265,44 @@ class Emitter:
                     each_step(point, carry[held][0])
 
         results: list[Sequence[Value]] = []
-        scales = [part.final_scales for part in parts for _ in part.combiner.identities]
         for number, point in enumerate(points):
             found = [carry[accumulators(number, bank)] for bank in range(len(banks))]
             totals = found[0] if own is None else self._total(fold, found)
-            # Added to zero as the products would have been, so a negative scale gives no -0.
-            results.append(
-                [
-                    total.multiply_add(self._product(each, point), 0) if each else total
-                    for total, each in zip(totals, scales)
-                ]
-            )
+            results.append(self._scaled(parts, totals, point))
         return results
+
+    def _fold_blocks(self, fold: Fold, points: list[Point]) -> list[Sequence[Value]]:
+        """A fold whose last loop is a block of codes. The blocks have the lanes, a scale in each."""
+        code, (*outer, within) = self.code, fold.loops
+        parts = parts_of(fold, within)
+        carry = [code.splat(code.constant(0, float32), SUMS) for _ in points for _ in parts]
+        scales = [scale for part in parts for scale in (*part.trip_scales, *part.final_scales)]
+        for _ in self._loops(list(map(self.whole, outer)), scales, carry):
+            for number, (point, part) in enumerate(itertools.product(points, parts)):
+                codes = code_product(part, within, code.module.target)
+                assert codes is not None
+                is_tail = self.addressing.loops[outer[-1]].lanes == 1
+                sums = (codes.sums if is_tail else codes.paired_sums)(partial(self._byte, point))
+                scale = self._product(part.trip_scales, point)
+                if scale.lanes > 1:
+                    scale = code.shuffle(scale, scale, [2 * lane // SUMS for lane in range(SUMS)])
+                carry[number] = sums.to(float32).multiply_add(scale, carry[number])
+        found = iter(carry)
+        return [
+            self._scaled(parts, self._total(fold, [[next(found) for _ in parts]]), point)
+            for point in points
+        ]
+
+    def _scaled(self, parts: Sequence[Part], totals: Sequence[Value], point: Point) -> list[Value]:
+        scales = [part.final_scales for part in parts for _ in part.combiner.identities]
+        # Added to zero as the products would have been, so a negative scale gives no -0.
+        return [
+            total.multiply_add(self._product(each, point), 0) if each else total
+            for total, each in zip(totals, scales)
+        ]
+
+    def _byte(self, point: Point, load: Load) -> Pointer:
+        return self.addressing.byte(self.arrays[load.slot], load, point)
 
     def _accumulate(
         self, parts: Sequence[Part], totals: list[Value], point: Point, joined: Variable | None
@@ -310,11 +337,7 @@ class Emitter:
         """The sum of the products in one trip of `loop`, if they are to be added up first."""
         layout = self.addressing.loops[loop]
         if (codes := self._codes(part, loop, layout)) is not None:
-
-            def start(point: Point, load: Load) -> Pointer:
-                return self.addressing.byte(self.arrays[load.slot], load, point)
-
-            steps = (codes.sums(partial(start, point)) for point in run[:: RUN // layout.lanes])
+            steps = (codes.sums(partial(self._byte, each)) for each in run[:: RUN // layout.lanes])
             sums = reduce(operator.add, steps).to(float32)
             zeros = self.code.splat(sums.like(0), SUMS)
             return self.code.shuffle(sums, zeros, range(layout.lanes))

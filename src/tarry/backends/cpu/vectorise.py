@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from tarry.backends.cpu.code_products import code_product
+from tarry.backends.cpu.code_products import RUN, SUMS, code_product
 from tarry.backends.cpu.parts import parts_of
 from tarry.backends.cpu.target import Target
 from tarry.core import sizes
@@ -64,6 +64,8 @@ class Layout(NamedTuple):
     """Whether the copies cover the extent, so that there is no loop at all."""
     is_spread: bool = False
     """Whether the copies lie as far apart as the extent allows, so that each is its own stream."""
+    is_block: bool = False
+    """Whether it is a block of codes that are multiplied as integers, two blocks to a trip."""
 
     @property
     def step(self) -> int:
@@ -346,6 +348,10 @@ class Nest:
             self.layouts[parent] = layout_of(parent, 1, rows)._replace(is_spread=rows > 1)
             chains *= rows
         if _has_blocks(fold) and loop is fold.loops[-1] and isinstance(loop.extent, int):
+            if self._pairs_blocks(fold):
+                self.layouts[fold.loops[-2]] = layout_of(fold.loops[-2], 2)
+                self.layouts[loop] = Layout(RUN, is_unrolled=True, is_block=True)
+                return
             copies, rest = divmod(loop.extent, lanes)
             if not rest and 0 < copies <= MOST_BLOCK_VECTORS:
                 self.layouts[loop] = Layout(lanes, copies, True, True)
@@ -357,6 +363,18 @@ class Nest:
         elif self._body_size(loop) < 24:
             copies = self._copies(loop, min(4, CHAINS // chains), lanes)
         self.layouts[loop] = layout_of(loop, lanes, copies)
+
+    def _pairs_blocks(self, fold: Fold) -> bool:
+        *_, blocks, within = fold.loops
+        products = (code_product(part, within, self._target) for part in parts_of(fold, within))
+        return (
+            within.extent == RUN
+            and self._lanes >= SUMS
+            and blocks not in self._fixed
+            and not self._unrolled.intersection(fold.loops)
+            and self._children[blocks] == [within]
+            and all(each is not None and each.pairs_along(blocks) for each in products)
+        )
 
     def _transposed(self, loop: Variable) -> Variable | None:
         """An outer loop along which something that `loop` strides over is contiguous."""
