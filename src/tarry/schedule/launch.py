@@ -23,7 +23,8 @@ class Array:
 
     @property
     def nbytes(self) -> Size:
-        return self.count * self.dtype.itemsize
+        size: Size = self.dtype.nbytes(self.count)
+        return size
 
 
 # Which strip a chain of launches is at.
