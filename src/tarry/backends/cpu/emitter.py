@@ -272,7 +272,7 @@ class Emitter:
         return results
 
     def _fold_blocks(self, fold: Fold, points: list[Point]) -> list[Sequence[Value]]:
-        """A fold whose last loop is a block of codes. The blocks have the lanes, a scale in each."""
+        """A fold whose last loop is a block of codes. Each lane has a block and its scale."""
         code, (*outer, within) = self.code, fold.loops
         parts = parts_of(fold, within)
         carry = [code.splat(code.constant(0, float32), SUMS) for _ in points for _ in parts]
