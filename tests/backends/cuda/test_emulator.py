@@ -18,7 +18,7 @@ LANES, ROWS = X.reshape(-1, 32), X.reshape(BLOCKS, THREADS)
 
 def source_of(body):
     return f"""extern "C" __global__ void __launch_bounds__(256) kernel(int* x, int* y, double z) {{
-    int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+    int t = threadIdx.x, i = blockIdx.x * blockDim.x + t; struct alignas(16) V {{ int e[4]; }};
     {body}
 }}"""
 
@@ -36,43 +36,36 @@ def each_lane(values):
 
 RIGHT = {
     "y[i] = x[i] * z;": (X * 2.5).astype(int),
-    "if (t % 4 == 0) *(int4*)(y + i) = __ldg((int4*)(x + i));": X,
+    "if (t % 4 == 0) *(V*)(y + i) = *(V*)(x + i);": X,
     "static const int table[3] = {7, 8, 9}; const int* p = table; y[i] = p[t % 3];": np.tile(
         np.arange(THREADS) % 3 + 7, BLOCKS
     ),
     "__shared__ int s[64]; s[t] = x[i]; __syncthreads(); y[i] = s[63 - t];": ROWS[:, ::-1],
-    "extern __shared__ int s[]; s[t] = x[i]; __syncwarp(); y[i] = s[t ^ 31];": LANES[:, ::-1],
+    "extern __shared__ int s[]; s[t] = x[i]; __syncthreads(); y[i] = s[t ^ 31];": LANES[:, ::-1],
     "__shared__ int s; s = 5; y[i] = s;": each_lane([5]),
     "int v = x[i]; for (int d = 1; d < 32; d *= 2) v += __shfl_xor_sync(~0u, v, d); y[i] = v;": (
         each_lane(LANES.sum(1))
     ),
     "y[i] = __shfl_sync(~0u, 0.5 * x[i], 11, 8) * 2;": each_lane(X[3::8]),
     "y[i] = __shfl_up_sync(~0u, x[i], 3);": np.hstack([LANES[:, :3], LANES[:, :-3]]),
-    "y[i] = __shfl_down_sync(~0u, x[i], 3);": np.hstack([LANES[:, 3:], LANES[:, -3:]]),
     "y[i] = t & 16 ? __shfl_sync(~0u << 16, x[i], 16) : __shfl_sync(0xffff, x[i], 0);": each_lane(
         X[::16]
     ),
     "y[i] = __popc(__ballot_sync(~0u, x[i] & 1));": each_lane((LANES & 1).sum(1)),
-    "y[i] = __any_sync(~0u, t == 40) + 2 * __all_sync(~0u, t < 40);": each_lane([2, 1, 2, 1]),
-    "y[i] = __popc(__match_any_sync(~0u, t / 4));": each_lane([4]),
-    "y[i] = __syncthreads_count(x[i] & 1);": each_lane((ROWS & 1).sum(1)),
     "__shared__ int s; if (!t) s = 0; __syncthreads(); atomicAdd(&s, x[i]); __syncthreads();"
     "y[i] = s;": each_lane(ROWS.sum(1)),
-    "y[i] = __dp4a(x[i], 0x7ff, 1) + __byte_perm(0x0200, 5, 0x7714);": 1 - X + 0x205,
 }
 
 WRONG = {
     "y[i] = x[i + 1];": "out of bounds: read",
     "y[i - 1] = 0;": "out of bounds: write",
     "y[i] = x[i + (1LL << 40)];": "out of bounds",
-    "memcpy(y + i, x + i + 1, 4);": "out of bounds",
     "__shared__ int s[64]; int* p = s; p[t + 1] = 0;": "out of bounds",
     "extern __shared__ int s[]; s[t + 1] = 0;": "out of bounds",
     "int a[4] = {}; y[i] = a[t];": "out of bounds",
-    "int4 v = *(int4*)(x + 2); y[i] = v.x;": "misaligned",
+    "V v = *(V*)(x + 2); y[i] = v.e[0];": "misaligned",
     "struct __align__(8) P { int e[2]; }; if (!i) *(P*)(y + 1) = *(P*)x;": "misaligned",
-    "*(float4*)(y + 1) = make_float4(t, z, 0, 0);": "misaligned",
-    "if (!i) *(int4*)(y + 2) = int4{t, t, t, t};": "misaligned",
+    "if (!i) *(V*)(y + 2) = V{t, t, t, t};": "misaligned",
     "y[i] += 1;": "uninitialised device",
     "if (i) y[i] = 1;": "never written",
     "__shared__ int s[64]; if (i < 64) s[t] = 1; y[i] = s[t];": "uninitialised shared",
@@ -82,21 +75,20 @@ WRONG = {
     "y[i] = __shfl_sync(1, t, 0);": "leaves out its caller",
     "if (t & 1) return; y[i] = __shfl_xor_sync(~0u, t, 1);": "absent lane",
     "__shared__ int s[64]; s[t] = 0; __syncthreads(); s[t] = 1; y[i] = s[63 - t];": "data race",
-    "__shared__ int s[64]; s[t] = 0; __syncthreads(); s[t] = 1; __syncwarp(); y[i] = s[t ^ 32];": (
-        "data race"
-    ),
-    "x[i] = -1; __any_sync(~0u, 1); y[i] = x[i ^ 1];": "data race",
+    "x[i] = -1; __ballot_sync(~0u, 1); y[i] = x[i ^ 1];": "data race",
     "y[t] = blockIdx.x;": "data race",
     "y[i] = x[i ^ 64]; __syncthreads(); x[i] = -1;": "data race",
     "y[i] = i * 0x2000000;": "signed overflow",
     "y[i] = 1 / t;": "division by zero",
+    "y[i] = 1u << t;": "shift out of range",
+    "y[i] = z * 1e9;": "out of an integer's range",
 }
 
 CONVERSIONS = {
     np.float16: 'unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(((float*)x)[i]));'
     'asm("{ cvt.f32.f16 %0, %1; }" : "=f"(((float*)y)[i]) : "h"(h));',
-    ml_dtypes.bfloat16: 'unsigned short h; asm volatile("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : '
-    '"f"(__int_as_float(x[i]))); y[i] = (unsigned)h << 16;',
+    ml_dtypes.bfloat16: 'asm volatile("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(((unsigned*)y)[i]) : '
+    '"f"(__uint_as_float(x[i])), "f"(0.0f));',
 }
 TICKETS = "y[i] = atomicAdd(x, 1);"
 
@@ -168,7 +160,7 @@ def test_inline_ptx_rounds_as_numpy_does(dtype):
 def test_nvrtc_accepts_the_same_dialect_and_no_other():
     nvrtc.check([source_of("".join(f"{{{body}}}" for body in [*RIGHT, *CONVERSIONS.values()]))])
     with pytest.raises(ty.TarryError, match="NVRTC could not compile"):
-        nvrtc.check([source_of("y[i] = checked_memcpy(y, x, 4);")])
+        nvrtc.check([source_of("ptx::cvt_f32_f16(*(float*)y, 0);")])
 
 
 @needs_emulator

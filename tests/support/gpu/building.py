@@ -24,6 +24,7 @@ _COMMON = "-std=c++17 -shared -fPIC -pipe -ffp-contract=off -fno-exceptions -fcf
 _FOR_KERNELS = f"""{_COMMON} -O0 -w -nostdlib -nostdinc -fno-rtti -fno-asynchronous-unwind-tables
     -fsigned-char -fno-gnu-unique -fno-threadsafe-statics -fno-stack-protector
     -fsanitize=thread,signed-integer-overflow,integer-divide-by-zero,bounds,alignment
+    -fsanitize=shift,float-cast-overflow
     -fno-sanitize-recover --param=tsan-instrument-func-entry-exit=0
     -ftrivial-auto-var-init=pattern"""
 

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <algorithm>
+
 #define EMULATOR
 #include "cuda.h"
 
@@ -18,7 +20,7 @@ constexpr Turn NEVER = 0, HOST = 1;
 
 struct TurnRecord {
     uint32_t block, thread;
-    uint32_t barriers, warp_barriers;  // How many the thread had passed.
+    uint32_t barriers;  // How many the thread had passed.
 };
 
 enum Access { READ, WRITE, ATOMIC };

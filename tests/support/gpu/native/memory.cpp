@@ -77,7 +77,7 @@ static inline void record(const char* address, History& history, Access access, 
     bool follows_write =
         is_concurrent(written) && !(access == ATOMIC && history.written & BY_ATOMIC);
     if (access == READ) {
-        // A plain read of what atomics write is how a compare-and-swap loop starts.
+        // A plain read of what atomics write can spare an atomic that would change nothing.
         if (follows_write && !(history.written & BY_ATOMIC))
             fail_by_race("reads", "writes", written, site);
         if (!is_concurrent(history.read)) history.read = turn;
@@ -121,12 +121,6 @@ void check(const void* pointer, size_t bytes, size_t alignment, Access access, v
     }
 }
 
-void* checked_memcpy(void* to, const void* from, size_t bytes) {
-    check(from, bytes, 1, READ, CALLER);
-    check(to, bytes, 1, WRITE, CALLER);
-    return memcpy(to, from, bytes);
-}
-
 extern "C" {
 #define HOOKS(bytes)                                                             \
     void __tsan_read##bytes(void* at) { check(at, bytes, bytes, READ, CALLER); } \
@@ -147,6 +141,8 @@ UNDEFINED(sub_overflow, "signed overflow in a subtraction")
 UNDEFINED(mul_overflow, "signed overflow in a multiplication")
 UNDEFINED(negate_overflow, "signed overflow in a negation")
 UNDEFINED(divrem_overflow, "division by zero, or of the least integer by -1")
+UNDEFINED(shift_out_of_bounds, "a shift out of range")
+UNDEFINED(float_cast_overflow, "a float that is out of an integer's range")
 UNDEFINED(type_mismatch_v1, "misaligned access")
 UNDEFINED(out_of_bounds, "out of bounds: an index into a local or shared array")
 }

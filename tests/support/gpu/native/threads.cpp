@@ -24,7 +24,6 @@ struct Thread {
     uint3 index;
     void* site;
     unsigned mask;
-    uint32_t warp_barriers;
     uint64_t offered;
 };
 
@@ -48,11 +47,10 @@ static long long* words;
 static Fault* fault;
 static void* way_out[5];
 
-static uint32_t block_number, barriers, barrier_votes;
+static uint32_t block_number, barriers;
 static Turn turn = HOST, first_turn;
 static TurnRecord* turns;
 static size_t turn_capacity;
-static bool* has_fenced;
 
 // Unlike swapcontext, these make no system call.
 __attribute__((noipa)) static void jump(void** registers) { __builtin_longjmp(registers, 1); }
@@ -100,7 +98,7 @@ static void give_turn(Thread* thread) {
     size_t number = ++turn - first_turn;
     if (number >= turn_capacity)
         turns = (TurnRecord*)realloc(turns, (turn_capacity = 2 * number + 64) * sizeof *turns);
-    turns[number] = {block_number, uint32_t(thread - threads), barriers, thread->warp_barriers};
+    turns[number] = {block_number, uint32_t(thread - threads), barriers};
     current = thread;
     threadIdx = thread->index;
     if (!thread->fiber && idle_count) thread->fiber = idle[--idle_count];
@@ -156,14 +154,12 @@ static bool pass_barrier() {
     current = threads;
     while (current < threads + thread_count && current->state == EXITED) current++;
     if (current == threads + thread_count) return false;
-    barrier_votes = 0;
     for (int number = 0; number < thread_count; number++) {
         Thread& other = threads[number];
         if (other.state == EXITED || other.site != current->site)
             fail(current->site, "divergent barrier: thread %d %s", number,
                  other.state == EXITED ? "has exited" : "waits at another");
-        other.state = READY, other.warp_barriers = 0;
-        barrier_votes += other.offered;
+        other.state = READY;
     }
     barriers++;
     return true;
@@ -180,7 +176,7 @@ static void run_block(bool is_reversed) {
     do {
         for (int step = 0; step < warps; step++) {
             int first = (is_reversed ? warps - 1 - step : step) * warpSize;
-            run_warp(threads + first, min(warpSize, thread_count - first), is_reversed);
+            run_warp(threads + first, std::min(warpSize, thread_count - first), is_reversed);
         }
     } while (pass_barrier());
 }
@@ -192,8 +188,6 @@ extern "C" bool emulator_launch(void (*kernel)(long long*), long long* arguments
     thread_count = blockDim.x * blockDim.y * blockDim.z;
     uint32_t blocks = gridDim.x * gridDim.y * gridDim.z;
     first_turn = turn + 1;
-    free(has_fenced);
-    has_fenced = (bool*)calloc(blocks, sizeof(bool));
     if (__builtin_setjmp(way_out)) {
         fiber_count = idle_count = 0;
         return false;
@@ -211,10 +205,8 @@ extern "C" bool emulator_launch(void (*kernel)(long long*), long long* arguments
 static bool is_concurrent(Turn earlier) {
     if (earlier < first_turn || earlier == turn) return false;
     const TurnRecord &then = turns[earlier - first_turn], &now = turns[turn - first_turn];
-    if (then.block != now.block) return !has_fenced[then.block];
-    if (then.thread == now.thread || then.barriers != now.barriers) return false;
-    return then.thread / warpSize != now.thread / warpSize ||
-           then.warp_barriers == now.warp_barriers;
+    // Shuffles and votes do not order accesses to memory. Only barriers do.
+    return then.block != now.block || (then.thread != now.thread && then.barriers == now.barriers);
 }
 
 static int this_lane() { return (current - threads) % warpSize; }
@@ -227,26 +219,7 @@ static const Meeting& meet(unsigned mask, uint64_t value, void* site) {
     return meetings[current - this_lane() - threads + __builtin_ctz(mask)];
 }
 
-static int count_at_barrier(bool vote, void* site) {
-    wait(AT_BARRIER, vote, site);
-    return barrier_votes;
-}
-
-void __syncthreads() { count_at_barrier(false, CALLER); }
-int __syncthreads_count(int vote) { return count_at_barrier(vote, CALLER); }
-int __syncthreads_or(int vote) { return count_at_barrier(vote, CALLER) != 0; }
-int __syncthreads_and(int vote) { return count_at_barrier(!vote, CALLER) == 0; }
-
-// Shuffles and votes do not order accesses to memory. Only this does.
-void __syncwarp(unsigned mask) {
-    current->warp_barriers++;
-    meet(mask, 0, CALLER);
-}
-
-// A block that fences is trusted to tell the others, by an atomic, when they may look.
-void __threadfence() { has_fenced[block_number] = true; }
-void __threadfence_block() {}
-void __trap() { fail(CALLER, "the kernel trapped"); }
+void __syncthreads() { wait(AT_BARRIER, 0, CALLER); }
 
 template <class T>
 static uint64_t bits_of(T value) {
@@ -255,19 +228,14 @@ static uint64_t bits_of(T value) {
     return bits;
 }
 
-static unsigned lanes_with(unsigned mask, uint64_t offered, uint64_t wanted, void* site) {
-    const Meeting& meeting = meet(mask, offered, site);
+unsigned __ballot_sync(unsigned mask, int vote) {
+    const Meeting& meeting = meet(mask, vote != 0, CALLER);
     unsigned found = 0;
-    for (int lane = 0; lane < warpSize; lane++)
-        found |= unsigned(meeting.values[lane] == wanted) << lane;
+    for (int lane = 0; lane < warpSize; lane++) found |= unsigned(meeting.values[lane] & 1) << lane;
     return found & meeting.present;
 }
 
-unsigned __ballot_sync(unsigned mask, int vote) { return lanes_with(mask, !!vote, 1, CALLER); }
-int __any_sync(unsigned mask, int vote) { return lanes_with(mask, !!vote, 1, CALLER) != 0; }
-int __all_sync(unsigned mask, int vote) { return lanes_with(mask, !!vote, 0, CALLER) == 0; }
-
-enum Shuffle { INDEXED, UP, DOWN, BUTTERFLY };
+enum Shuffle { INDEXED, UP, BUTTERFLY };
 
 template <class T>
 static T shuffle(Shuffle kind, unsigned mask, T value, int by, int width, void* site) {
@@ -275,10 +243,7 @@ static T shuffle(Shuffle kind, unsigned mask, T value, int by, int width, void* 
         fail(site, "a shuffle of width %d", width);
     by &= warpSize - 1;
     int lane = this_lane(), first = lane & -width;
-    int source = kind == INDEXED ? first + by % width
-                 : kind == UP    ? lane - by
-                 : kind == DOWN  ? lane + by
-                                 : lane ^ by;
+    int source = kind == INDEXED ? first + by % width : kind == UP ? lane - by : lane ^ by;
     if (source >= first + width || (kind == UP && source < first)) source = lane;
     const Meeting& meeting = meet(mask, bits_of(value), site);
     if (!(meeting.present >> source & 1)) fail(site, "a shuffle reads absent lane %d", source);
@@ -290,12 +255,8 @@ static T shuffle(Shuffle kind, unsigned mask, T value, int by, int width, void* 
     T name(unsigned mask, T value, By by, int width) {        \
         return shuffle(kind, mask, value, by, width, CALLER); \
     }
-#define SHUFFLES(T)                                                      \
-    SHUFFLE(__shfl_sync, INDEXED, T, int)                                \
-    SHUFFLE(__shfl_xor_sync, BUTTERFLY, T, int)                          \
-    SHUFFLE(__shfl_up_sync, UP, T, unsigned)                             \
-    SHUFFLE(__shfl_down_sync, DOWN, T, unsigned)                         \
-    unsigned __match_any_sync(unsigned mask, T value) {                  \
-        return lanes_with(mask, bits_of(value), bits_of(value), CALLER); \
-    }
+#define SHUFFLES(T)                             \
+    SHUFFLE(__shfl_sync, INDEXED, T, int)       \
+    SHUFFLE(__shfl_xor_sync, BUTTERFLY, T, int) \
+    SHUFFLE(__shfl_up_sync, UP, T, unsigned)
 EACH_WORD(SHUFFLES)
