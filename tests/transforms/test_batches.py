@@ -1,5 +1,7 @@
 """A function that differentiates takes its batch's size as a symbol from its first trace."""
 
+import collections
+import functools
 import json
 
 import numpy as np
@@ -87,8 +89,14 @@ def test_weights_keep_their_sizes_and_so_does_all_in_a_function_with_no_gradient
 
 @pytest.mark.parametrize(
     "count",
-    [len, lambda x: json.loads(json.dumps(x.shape))[0], lambda x: ty.ones(x.shape[0]).sum().item()],
-    ids=["len", "a plain int", "a value"],
+    [
+        len,
+        lambda x: json.loads(json.dumps(x.shape))[0],
+        lambda x: ty.ones(x.shape[0]).sum().item(),
+        lambda x: np.random.default_rng(0).permutation(x.shape[0]).size,
+        lambda x: x.shape[0] if type(x.shape[0]) is int else 1,
+    ],
+    ids=["len", "a plain int", "a value", "another error", "its type"],
 )
 def test_a_step_that_needs_the_size_itself_still_works_and_runs_once(count):
     weight, state = ty.asarray(WEIGHT), {"turn": 0, "seen": []}
@@ -101,6 +109,54 @@ def test_a_step_that_needs_the_size_itself_still_works_and_runs_once(count):
 
     traces_for(step, [DATA[:8]])
     assert state == {"turn": 1, "seen": [1]}
+
+
+def test_an_abandoned_trace_leaves_no_side_effect_of_any_kind():
+    class Counter:
+        __slots__ = ("first",)
+        calls = 0
+
+    weight, counter, counts = ty.asarray(WEIGHT), Counter(), np.zeros(2)
+    queue, seen, table, text = collections.deque(), set(), {"old": 1}, bytearray()
+
+    @ty.compile
+    def step(x):
+        counter.first = getattr(counter, "first", 0) + 1
+        Counter.calls += 1
+        counts[1] += 1
+        queue.append(len(queue))
+        seen.add(len(seen))
+        text.extend(b"a")
+        table[len(table)] = table.pop("old")
+        return ty.grad(loss_of)(weight, x) + 0 * len(json.dumps(x.shape))
+
+    assert traces_for(step, [DATA[:8]]) == 2
+    assert (counter.first, Counter.calls, counts.tolist()) == (1, 1, [0, 1])
+    assert (list(queue), seen, table, text) == ([0], {0}, {0: 1}, b"a")
+
+
+KEPT = {
+    "a size": (lambda x: x.shape[0], 8),
+    "a shape": (lambda x: x.shape, [8, 3]),
+    "a fraction": (lambda x: 1 / x.shape[0], 0.125),
+    "a tensor": (lambda x: ty.ones(x.shape[0]), [1] * 8),
+}
+
+
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["in a list", "in a cache"])
+@pytest.mark.parametrize(("make", "value"), KEPT.values(), ids=KEPT)
+def test_what_a_step_keeps_of_its_first_batch_is_plain(make, value, is_hidden):
+    weight, kept = ty.asarray(WEIGHT), []
+    holder = functools.cache(list) if is_hidden else lambda: kept
+
+    @ty.compile
+    def step(x):
+        if not holder():
+            holder().append(make(x))
+        return ty.grad(loss_of)(weight, x)
+
+    traces_for(step, [DATA[:8], DATA[:8]])
+    assert json.loads(json.dumps(holder(), default=ty.Tensor.tolist)) == [value]
 
 
 def test_views_of_one_batch_in_two_shapes_agree():

@@ -211,16 +211,16 @@ class Operators:
 
     @replayed
     def __neg__(self) -> Tensor:
-        return frontend.arithmetic.negative(self)
+        return frontend.arithmetic.negative(cast("Tensor", self))
 
     def __pos__(self) -> Tensor:
-        return frontend.arithmetic.positive(self)
+        return frontend.arithmetic.positive(cast("Tensor", self))
 
     def __abs__(self) -> Tensor:
-        return frontend.arithmetic.abs(self)
+        return frontend.arithmetic.abs(cast("Tensor", self))
 
     def __invert__(self) -> Tensor:
-        return frontend.logic.bitwise_invert(self)
+        return frontend.logic.bitwise_invert(cast("Tensor", self))
 
 
 _OPERANDS = (Operators, int, float, complex, np.ndarray, np.generic, list, tuple, range)

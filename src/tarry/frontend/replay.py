@@ -152,8 +152,9 @@ def _learn(key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) ->
         _met_once.add(key)
         return None
     if len(_recipes) >= MAX_CALLS:
-        _recipes.clear()
+        # In this order, no recipe that another thread adds meanwhile can outlast its options.
         _keyed_options.clear()
+        _recipes.clear()
     recipe = _recipes[key] = _rehearse(key[0], args, kwargs)
     _keyed_options[key[1]] = current()
     return recipe

@@ -11,15 +11,19 @@ from collections.abc import Iterator
 from tarry.core import tree
 from tarry.frontend.tensor import Tensor
 from tarry.frontend.views import Window
+from tarry.transforms.reach import Reach
 from tarry.transforms.signature import Batch, Call
 
 
-def batch_of(call: Call) -> Batch:
+def batch_of(call: Call, reach: Reach) -> Batch:
+    # The guess could not be taken back if a hidden cache kept the symbol, or `type(n)` met it.
+    if not reach.may_differentiate() or reach.has_hidden_state or "type" in reach.consulted:
+        return Batch()
     if any(storage.device.kind == "xla" for storage in call.storages):
         return Batch()  # XLA compiles for each shape, whatever the trace says.
     lengths, starts, position = set(), set(), 0
-    # Where each storage's shape is among the sizes, and the storages whose shape a view repeats.
-    bases, rigid = {}, set()
+    # Where each storage's shape is among the sizes, and the sizes that a view's own must repeat.
+    bases, rigid = {}, set[int]()
     for is_batch, (storage, shape, view) in zip(_may_be_batch(call), call.tensors()):
         if shape is not None:
             bases[storage] = position, shape

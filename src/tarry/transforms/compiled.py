@@ -7,13 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from tarry.core import tree
-from tarry.core.errors import TarryError
 from tarry.core.mesh import mapped_mesh
 from tarry.core.options import Options, current
 from tarry.core.source import here
@@ -26,9 +26,10 @@ from tarry.runtime.programs import Prepared
 from tarry.transforms import changes, tracing
 from tarry.transforms.batches import batch_of
 from tarry.transforms.reach import Slot, search
+from tarry.transforms.rollback import Rollback
 from tarry.transforms.shortcut import MISSED, Shortcut, glance, shortcut_for
 from tarry.transforms.signature import Batch, Call, SizeHistory
-from tarry.transforms.snapshot import Bindings, Snapshot
+from tarry.transforms.snapshot import Snapshot
 from tarry.transforms.trace import Symbols, Trace
 
 # Beyond these the oldest are forgotten, so that a function that never settles stays bounded.
@@ -137,7 +138,7 @@ class Compiled:
                 return match
         description = self._log(call, options, entry, entry.traces or earlier)
         variables: list[Slot] = entry.traces[0].snapshot.varying() if entry.traces else []
-        trace, advanced, left_constants = self._trace(call, entry, variables)
+        trace, advanced, left_constants, _ = self._trace(call, entry, variables)
         trace.description, self._traced = description, call.key
         if not advanced and (entry.left_constants or not left_constants):
             entry.traces = [trace, *entry.traces][:MAX_TRACES]
@@ -151,18 +152,19 @@ class Compiled:
     def _trace(self, call: Call, entry: _Entry, variables: list[Slot]) -> tracing.Outcome:
         function, history, ignored = self.__wrapped__, entry.history, self._ignored
         reach = search(function, call.reachable(), ignored)
-        if entry.is_new and reach.may_differentiate():
-            history.batch = batch_of(call)
+        if entry.is_new:
+            history.batch = batch_of(call, reach)
         entry.is_new = False
         if history.batch.lengths:
-            bindings, general = Bindings(reach), history.generalise(call.sizes)
-            try:
-                return tracing.trace(function, call, general, ignored, variables, before=reach)
-            except (TarryError, TypeError):
-                # It may need a plain int, or to read a value that the size alone decides.
-                history.batch = Batch()
-                bindings.restore()
-                reach = search(function, call.reachable(), ignored)
+            rollback, general = Rollback(reach), history.generalise(call.sizes)
+            # Code that needs a plain int may raise anything. A real mistake is raised again below.
+            with suppress(Exception):
+                outcome = tracing.trace(function, call, general, ignored, variables, before=reach)
+                if not outcome.left_stand_ins:
+                    return outcome
+            history.batch = Batch()
+            rollback.restore()
+            reach = search(function, call.reachable(), ignored)
         general = history.generalise(call.sizes)
         return tracing.trace(function, call, general, ignored, variables, before=reach)
 

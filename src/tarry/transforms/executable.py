@@ -88,7 +88,7 @@ class _Source:
             call = Call(tree.unflatten(declared.structure, examples), {}, self._options)
             # A first trace may fill in tables, which the second then finds.
             for _ in range(2):
-                trace, advanced, left_constants = tracing.trace(
+                trace, advanced, left_constants, _ = tracing.trace(
                     self.function, call, general, self._ignored, declared=declared.integers
                 )
                 if not (advanced or left_constants):

@@ -75,6 +75,8 @@ class Slot(NamedTuple):
         if value is MISSING:
             if isinstance(self.holder, dict):
                 self.holder.pop(self.key, None)
+            elif self.read in (read_cell, getattr):
+                object.__delattr__(self.holder, self.key or "cell_contents")
         elif self.read in (read_cell, getattr):
             object.__setattr__(self.holder, self.key or "cell_contents", value)
         elif self.is_writable:
@@ -100,6 +102,7 @@ class Reach:
         """Dicts of which every key and value counts."""
         self.attributes: list[dict[str, Any]] = []
         """The attributes of modules, all of which count."""
+        self.classes: set[type] = set()
         self.collections: list[Any] = []
         self.counted: list[Mapping[str, Any]] = []
         """Namespaces in which a new name could hide or supply one that the code reads."""
@@ -121,7 +124,6 @@ class Reach:
         self._open_ended: list[Mapping[str, Any]] = []
         self._home = _package(getattr(function, "__module__", None))
         self._seen: dict[int, Any] = {}
-        self._classes: set[type] = set()
         self._namespaces: list[tuple[Mapping[str, Any], bool, set[str]]] = []
         self._pending = [function, *objects]
         while self._pending:
@@ -174,7 +176,7 @@ class Reach:
     def _visit(self, value: Any) -> None:
         if type(value) in (float, int):  # There may be millions.
             return
-        if isinstance(value, Symbolic) and value.is_live:
+        if isinstance(value, Symbolic):
             self.numbers.append(value)
         if type(value) is str:
             self._texts.add(value)
@@ -251,9 +253,9 @@ class Reach:
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
             is_users = self._is_users(base.__module__)
-            if base in self._classes or not (is_users or getattr(base, "__tarry_tree__", False)):
+            if base in self.classes or not (is_users or getattr(base, "__tarry_tree__", False)):
                 continue
-            self._classes.add(base)
+            self.classes.add(base)
             namespace = vars(base)
             self._namespaces.append((namespace, is_users, set(_CONSTRUCTION)))
             self.counted.append(namespace)

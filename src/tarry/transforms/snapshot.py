@@ -316,17 +316,6 @@ class Bindings:
         values = [(slot, slot.read(slot.holder, slot.key, MISSING)) for slot in slots]
         return [(slot, new) for slot, new in values if not is_same(slot.value, new)]
 
-    def restore(self) -> None:
-        """Undo what an abandoned trace did to variables, attributes, dicts and lists."""
-        for slot, _ in self.rebound():
-            if slot.read is not read_item:
-                slot.put(slot.value)
-        for namespace, before in self._copies:
-            namespace.update({key: before[key] for key in before.keys() - namespace.keys()})
-        for items, earlier in self._items:
-            if type(items) is list:
-                items[:] = earlier
-
     def altered(self) -> list[tuple[Any, bool]]:
         """The names that lead to changed containers and arrays, and whether each was inert."""
         pairs = [(each, before, list(each)) for each, before in self._items] + [

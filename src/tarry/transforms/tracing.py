@@ -47,6 +47,8 @@ class Outcome(NamedTuple):
     """What the function changed and also reads. If anything, the next call may go otherwise."""
     left_constants: bool
     """Whether it stored tensors that it made. A later trace would capture them instead."""
+    left_stand_ins: bool
+    """Whether it stored a symbolic number, or a tensor that has no meaning outside the trace."""
 
 
 def trace(
@@ -117,6 +119,9 @@ def trace(
     ]
     if any(depends_on_call(x._storage.node) for x in stored):
         advanced.append("a collection of tensors")
+    left_stand_ins = any(number.guards is recording for number in after.numbers) or any(
+        _is_traced(x, recording) for x in after.tensors
+    )
     # Left in the snapshot, a count of traces would make each trace the end of all the others.
     noise = {name for name, _ in changed if isinstance(name, str) and not after.may_read(name)}
     noise -= {name for name, was_inert in changed if not was_inert}
@@ -155,7 +160,7 @@ def trace(
     )
     # The recording and its shadows are a cycle, which would hold the arguments until a collection.
     recording.shadows, recording.captured, recording.doubts, recording.writes = {}, set(), [], []
-    return Outcome(made, list(dict.fromkeys(map(str, advanced))), bool(stored))
+    return Outcome(made, list(dict.fromkeys(map(str, advanced))), bool(stored), left_stand_ins)
 
 
 @contextmanager
@@ -237,14 +242,14 @@ def _number(
     return SymbolicInt(integers[-1], recording)
 
 
+def _is_traced(x: Tensor, recording: Recording) -> bool:
+    """Whether `x` has no meaning outside the trace."""
+    cell = x._storage
+    return (cell.recording is recording and depends_on_call(cell.node)) or not is_static(x._view)
+
+
 def _traced_in(value: Any, recording: Recording) -> list[Tensor]:
-    """The tensors within `value` that have no meaning outside the trace."""
-    return [
-        x
-        for x in Reach(None, [value], takes_all=True).tensors
-        if (x._storage.recording is recording and depends_on_call(x._storage.node))
-        or not is_static(x._view)
-    ]
+    return [x for x in Reach(None, [value], takes_all=True).tensors if _is_traced(x, recording)]
 
 
 def _undo_leaks(bindings: Bindings, recording: Recording) -> list[tuple[Any, Tensor]]:
@@ -293,7 +298,8 @@ def _require_fixed(value: Any, recording: Recording) -> None:
     """Refuse an object that the function made and that would be wrong for another call."""
     reach = Reach(None, [value], takes_all=True)
     is_lazy = hasattr(value, "__next__")
-    if is_lazy or reach.numbers or any(x._storage.recording is recording for x in reach.tensors):
+    is_symbolic = any(number.is_live for number in reach.numbers)
+    if is_lazy or is_symbolic or any(x._storage.recording is recording for x in reach.tensors):
         raise TraceError(
             f"a compiled function cannot return its results in a {type(value).__name__}: "
             "use a tuple, list, dict or dataclass"
