@@ -127,6 +127,15 @@ def test_the_users_jax_settings_neither_change_nor_matter():
     assert jax.numpy.arange(1).dtype == np.int32
 
 
+@pytest.mark.parametrize("setting", ["disable_jit", "debug_nans", "debug_infs"])
+def test_each_debugging_setting_is_overridden_when_it_comes_alone(setting):
+    import jax
+
+    x = ty.asarray([0.0, 1.0], device="xla")
+    with getattr(jax, setting)(True):
+        np.testing.assert_array_equal((x / 0).numpy(), [np.nan, np.inf])
+
+
 def test_it_runs_inside_a_function_that_jax_is_tracing():
     import jax
 

@@ -47,7 +47,8 @@ def own_settings() -> Iterator[None]:
 
 def settings_to_run() -> AbstractContextManager[Any]:
     """Enough to run a program. It is cheap unless the user is debugging."""
-    is_debugging = jax.debug_nans.value or jax.debug_infs.value
+    config: Any = jax.config
+    is_debugging = config.jax_disable_jit or jax.debug_nans.value or jax.debug_infs.value
     return own_settings() if is_debugging else jax.enable_x64(True)
 
 
