@@ -31,7 +31,7 @@ class Bench:
         self.module = call("cuModuleLoadData", image_of(ADD, 90))
         self.function = call("cuModuleGetFunction", self.module, b"kernel")
         self.x = int(call("cuMemAlloc", 8 * COUNT))
-        call("cuMemcpyHtoDAsync", self.x, np.zeros(COUNT, np.int64), 8 * COUNT, 0)
+        call("cuMemcpyHtoDAsync", self.x, zeros := np.zeros(COUNT, np.int64), zeros.nbytes, 0)
         call("cuCtxSynchronize")
 
     def add(self, by, stream=0, threads=COUNT):
@@ -83,13 +83,14 @@ def test_a_blocking_stream_and_the_legacy_one_follow_each_other(bench):
     assert bench.read(stream) == -2
 
 
-def test_an_upload_reads_at_the_call_and_a_download_writes_late(bench):
-    call("cuMemcpyHtoDAsync", bench.x, host := np.full(COUNT, 7), 8 * COUNT, 0)
-    host[:] = 0
-    call("cuMemcpyDtoHAsync", host, bench.x, 8 * COUNT, 0)
-    assert not host.any()
+def test_an_upload_reads_late_and_a_download_writes_late(bench):
+    source, target = np.zeros((2, COUNT), np.int64)
+    call("cuMemcpyHtoDAsync", bench.x, source, 8 * COUNT, 0)
+    call("cuMemcpyDtoHAsync", target, bench.x, 8 * COUNT, 0)
+    source[:] = 7
+    assert not target.any()
     call("cuCtxSynchronize")
-    assert (host == 7).all()
+    assert (target == 7).all()
 
 
 def test_a_graph_is_captured_changed_and_replayed(bench):

@@ -5,9 +5,8 @@ import pytest
 
 import tarry as ty
 from tarry.backends.cuda import devices, memory
-from tests.support.gpu.machine import needs_emulator
-
-pytestmark = needs_emulator
+from tarry.runtime import backends
+from tests.support.gpu.machine import IS_REAL, needs_emulator
 
 MEBIBYTE = 1 << 20
 
@@ -15,6 +14,8 @@ MEBIBYTE = 1 << 20
 @pytest.fixture
 def first(gpu):
     """The first GPU, with an empty pool and room for eight mebibytes more."""
+    if IS_REAL:
+        pytest.skip("it sets the size of the emulated GPU")
     first = devices.gpu_of(ty.Device("cuda"))
     with first:
         first.make_room()
@@ -34,7 +35,7 @@ def test_capacities_are_aligned_and_waste_little(nbytes):
     assert capacity % 256 == 0 and max(nbytes, 1) <= capacity <= max(nbytes * 9 / 8, nbytes + 256)
 
 
-def test_a_loop_allocates_only_at_first(gpu, first):
+def test_a_loop_allocates_only_at_first(gpu):
     x = ty.asarray(np.ones(40, np.float32), device="cuda")
     for step in range(10):
         if step == 3:
@@ -77,6 +78,45 @@ def test_running_out_says_how_much_and_loses_nothing(gpu, first):
     assert x.tolist() == [2] * 40
     with pytest.raises(MemoryError, match="cuda:0 is out of memory"):
         ty.ones((1 << 30, 1 << 20), device="cuda").eval()
+
+
+def updates(monkeypatch):
+    """Four calls of a new program that overwrites its input. The last two use a graph."""
+
+    @ty.compile
+    def step(x):
+        x *= x * x * x * x
+
+    monkeypatch.setattr(backends, "_made", {})
+    x = ty.asarray(np.full(40, -1, np.float32), device="cuda")
+    with ty.options(fuse=False):
+        for _ in range(4):
+            step(x)
+    return x.tolist()
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    "call",
+    [
+        *("cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel"),
+        *("cuGraphInstantiateWithFlags", "cuGraphLaunch"),
+    ],
+)
+def test_the_pool_gives_way_to_the_driver_s_own_needs(gpu, call, monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: None)  # It is slow among so many tests.
+    resident(1)
+    gpu.inject(call, "OUT_OF_MEMORY")
+    assert updates(monkeypatch) == [-1] * 40
+    assert gpu.calls["cuMemFree"] and gpu.calls["cuGraphLaunch"]
+
+
+@needs_emulator
+def test_no_memory_for_a_graph_loses_no_value(gpu, monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: None)
+    gpu.inject("cuGraphInstantiateWithFlags", "OUT_OF_MEMORY", times=100)
+    assert updates(monkeypatch) == [-1] * 40
+    assert gpu.calls["cuGraphInstantiateWithFlags"] and not gpu.calls["cuGraphLaunch"]
 
 
 def test_a_host_tensor_does_not_keep_its_copy_alive(gpu, first):

@@ -130,7 +130,6 @@ def test_one_program_serves_every_size_and_chooses_each_algorithm_once(watcher):
     assert chosen[-1] == chosen[len(cases)]
 
 
-@machine.needs_emulator
 def test_products_are_replayed_in_a_graph(watcher):
     x, weight = whole_numbers((33, 12), (12, 12))
     layers = ty.compile(lambda x, w: ty.relu(ty.relu(x @ w) @ w) @ w + 1)

@@ -2,6 +2,9 @@
 
 import gc
 import itertools
+import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +13,7 @@ import tarry as ty
 from tarry import models
 from tarry.backends.cuda import devices, driver, replay
 from tests.models import tiny
-from tests.support.gpu.machine import needs_emulator
-
-pytestmark = needs_emulator
+from tests.support.gpu.machine import IS_REAL, needs_emulator
 
 
 @pytest.fixture(autouse=True)
@@ -113,15 +114,55 @@ def test_a_library_call_whose_addresses_keep_moving_leaves_the_graph(gpu):
     assert not gpu.calls["cuLaunchKernel"]
 
 
+def interrupting(function, line_number, handler):
+    """Call `function`, and `handler` before that line of the back end's, as a signal would.
+
+    It gives the function's result, and how many such lines there were.
+    """
+    folder, lines = str(Path(driver.__file__).parent), itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line_number:
+            handler()
+        return trace if frame.f_code.co_filename.startswith(folder) else None
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return function(), next(lines)
+    finally:
+        sys.settrace(previous)
+
+
+def test_a_signal_handler_may_call_the_function_that_it_interrupts():
+    fast = ty.compile(lambda x: x * x * x * x * x, args=[ty.InputInfo((ty.Dim("n"),), ty.float32)])
+    lengths, handled = itertools.count(100, 4), []
+
+    def handler():
+        handled.append(fast(ty.asarray(np.full(40, 3, np.float32))))
+
+    for line in itertools.count(0, 5):
+        # A new length each time, so that its commands are written during the call.
+        x = ty.asarray(np.full(length := next(lengths), 2, np.float32))
+        result, lines = interrupting(partial(fast, x), line, handler)
+        assert result.tolist() == [32] * length
+        if line >= lines:
+            break
+    assert len(handled) > 30 and all(each.tolist() == [243] * 40 for each in handled)
+
+
 def test_tf32_is_chosen_at_each_call():
     x = ty.asarray(np.full((32, 32), 1 + 2**-13, np.float32))
     ones, spec = ty.asarray(np.eye(32, dtype=np.float32)), ty.InputInfo((32, 32), ty.float32)
     for multiply in (ty.matmul, ty.compile(ty.matmul), ty.compile(ty.matmul, args=[spec, spec])):
         for tf32 in (False, True, False):
             with ty.options(tf32=tf32):
-                assert multiply(x, ones)[0, 0].item() == (1 if tf32 else 1 + 2**-13)
+                found = multiply(x, ones)[0, 0].item()
+            # The real library is free to keep full precision for so small a product.
+            assert found == (1 if tf32 else 1 + 2**-13) or (IS_REAL and found == 1 + 2**-13)
 
 
+@needs_emulator
 def test_graphs_are_limited_and_die_with_their_program(gpu, monkeypatch):
     def alive():
         gc.collect()

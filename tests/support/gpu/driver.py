@@ -114,6 +114,8 @@ class Driver(DriverState):
         self._make(made, "stream", stream=self._context.new_stream(not flags & _NON_BLOCKING))
 
     def cuStreamDestroy(self, handle):
+        if (stream := self._running_stream(handle)).last is None:
+            self._context.streams.remove(stream)
         self._destroy("stream", handle)
 
     def cuStreamSynchronize(self, handle):
@@ -174,8 +176,9 @@ class Driver(DriverState):
 
     def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
         memory = self.memory_at(target, nbytes, self._context)
-        staged = ctypes.string_at(source, nbytes)
-        self._running_stream(stream).put(lambda: memory.write(np.frombuffer(staged, np.uint8)))
+        # Pageable memory is read during the call, but the caller cannot know that it is pageable.
+        late = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(source))
+        self._running_stream(stream).put(lambda: memory.write(late))
 
     def cuMemcpyDtoHAsync(self, target, source, nbytes, stream):
         memory = self.memory_at(source, nbytes, self._context)

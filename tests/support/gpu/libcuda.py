@@ -13,6 +13,7 @@ from cuda import pathfinder
 
 from tests.support.gpu import building
 
+VERSION = 13000
 _VALUES = {
     "size_t": ctypes.c_size_t,
     "float": ctypes.c_float,
@@ -62,7 +63,8 @@ def install(implements, call):
     """From now on, `call(name, *arguments)` gives the status of each function it `implements`."""
 
     def find(symbol, version):
-        if not implements(name := symbol.decode()):
+        # A driver has no function for a caller that asks for a newer version than its own.
+        if version > VERSION or not implements(name := symbol.decode()):
             return None
         _, listed = max(each for each in _prototypes()[name] if each[0] <= version)
         types = [] if listed == "void" else map(_type_of, listed.split(","))

@@ -4,6 +4,7 @@ A test takes the fixture `gpu`. A process of its own calls `plug_in()` before it
 """
 
 import os
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import tarry as ty
 from tarry.backends.cuda import (
     cublaslt,
+    devices,
     dividing,
     generated,
     memory,
@@ -20,6 +22,7 @@ from tarry.backends.cuda import (
     teams,
     tiles,
 )
+from tarry.backends.cuda import driver as real_driver
 from tarry.backends.cuda.gpu import Gpu
 from tests.support.gpu import libcuda
 from tests.support.gpu import nvrtc as compiling
@@ -35,9 +38,33 @@ needs_real_gpu = pytest.mark.skipif(not IS_REAL, reason="it is too large to emul
 class RealGpu:
     """As much of `Driver` as a test may use and still run on either."""
 
+    def __init__(self, patch):
+        self.calls = Counter()
+        patch.setattr(real_driver, "cuda", _Counting(real_driver.cuda, self.calls))
+
     def orders(self):
         """The hardware chooses its own. The second round still finds every cache warm."""
         return (False, True)
+
+    def finish(self):
+        """Wait, so that a kernel's fault fails its own test. Every later one would fail too."""
+        try:
+            devices.wait()
+        except real_driver.DriverError as error:
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                os._exit(1)  # xdist reports the test, and starts another process.
+            pytest.exit(error.message, returncode=1)
+
+
+class _Counting:
+    """A module that counts how often each of its names is looked up."""
+
+    def __init__(self, module, counts):
+        self._module, self._counts = module, counts
+
+    def __getattr__(self, name):
+        self._counts[name] += 1
+        return getattr(self._module, name)
 
 
 @cache
@@ -63,7 +90,8 @@ def plug_in(patch=None):
 def gpu(monkeypatch):
     """The emulated `Driver`, or a `RealGpu`. A fault fails the test even if nothing raised it."""
     if IS_REAL:
-        yield RealGpu()
+        yield (real := RealGpu(monkeypatch))
+        real.finish()
         return
     driver = plug_in(monkeypatch)
     yield driver

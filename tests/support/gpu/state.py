@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 from cuda.bindings.driver import CUresult
 
+from tests.support.gpu.libcuda import VERSION
 from tests.support.gpu.streams import finish
 
 LEGACY, PER_THREAD = (0, 1), 2
@@ -36,7 +37,7 @@ class DriverState:
 
     def reset(self):
         """Restore the settings, which a test may change, and empty the records."""
-        self.version, self.device_count, self.architecture = 13000, 2, 90
+        self.version, self.device_count, self.architecture = VERSION, 2, 90
         self.memory_limit = 1 << 30
         self.is_reversed = False
         self.calls, self.launches, self.faults = Counter(), [], []

@@ -71,38 +71,42 @@ class _Prepared:
 
     def __init__(self, library: Any, ordinal: int, problem: Problem) -> None:
         self._library, self._handle = library, _handle(library, ordinal)
-        self._workspace = problem.workspace
+        self._problem = problem
         is_double = problem.result.dtype is float64
         self.scales = [(ctypes.c_double if is_double else ctypes.c_float)(x) for x in (1, 0)]
         self.operation = self._operation(problem, is_double)
         self.layouts = [self._layout(layout, problem.batch) for layout in problem[:3]]
         self.choice, found = cublaslt.HeuristicResult(), ctypes.c_int()
-        _call(
-            library,
+        self._call(
             "cublasLtMatmulAlgoGetHeuristic",
             *(self._handle, self.operation, *self.layouts, self.layouts[-1]),
             self._preference(problem),
             *(1, ctypes.byref(self.choice), ctypes.byref(found)),
         )
         if found.value == 0 or self.choice.state != Status.SUCCESS:
-            result = problem.result
             raise EvaluationError(
-                f"cuBLASLt has no algorithm for a {problem.left.dtype} product with a result of "
-                f"{problem.batch} x {result.columns} x {result.rows} on this GPU"
+                f"cuBLASLt has no algorithm for a {problem.left.dtype} product on this GPU: "
+                f"{problem!r}"
             )
 
     def enqueue(self, stream: int, addresses: Sequence[int]) -> None:
         left, right, result, workspace = addresses
         one, zero = map(ctypes.byref, self.scales)
         left_layout, right_layout, result_layout = self.layouts
-        _call(
-            self._library,
+        self._call(
             "cublasLtMatmul",
             *(self._handle, self.operation),
             *(one, left, left_layout, right, right_layout),
             *(zero, result, result_layout, result, result_layout),
-            *(ctypes.byref(self.choice.algo), workspace, self._workspace, stream),
+            *(ctypes.byref(self.choice.algo), workspace, self._problem.workspace, stream),
         )
+
+    def _call(self, name: str, *arguments: object) -> None:
+        """A status alone does not say which of a program's products the library refused."""
+        try:
+            _call(self._library, name, *arguments)
+        except EvaluationError as error:
+            raise EvaluationError(f"{error.message}, for {self._problem!r}") from None
 
     def _operation(self, problem: Problem, is_double: bool) -> ctypes.c_void_p:
         if is_double:

@@ -99,9 +99,7 @@ class CudaBuffer(DeviceBuffer):
         gpu = gpu_of(self.device)  # Reading must not seem to work on a machine that has none.
         if (source := self._source) is not None:
             return source.download() if isinstance(source, DeviceBuffer) else source.copy()
-        buffer = Buffer.allocate(self.nbytes)
-        gpu.download(buffer.address, self.pointer, self.nbytes)
-        return buffer
+        return gpu.download(self.pointer, self.nbytes)
 
     def element(self, shape: tuple[int, ...], dtype: DType, index: tuple[int, ...]) -> Buffer:
         if (source := self._source or self._on_host) is not None:

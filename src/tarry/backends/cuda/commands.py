@@ -12,7 +12,6 @@ from typing import NamedTuple, cast
 
 from tarry.backends.cuda import driver
 from tarry.backends.cuda.driver import Geometry, Handle
-from tarry.backends.cuda.gpu import Gpu
 from tarry.backends.cuda.library import Enqueue, LibraryCall
 from tarry.backends.cuda.loader import Kernel, Loader
 from tarry.backends.cuda.steps import Call, KernelStep, Plan, Step
@@ -29,13 +28,13 @@ class KernelCommand(NamedTuple):
     numbers: tuple[int, ...]
     geometry: Geometry
 
-    def arguments(self, gpu: Gpu, frame: Sequence[int]) -> tuple[Handle, Geometry, int]:
+    def launch(self, frame: Sequence[int]) -> driver.Launch:
         words = [frame[slot] + offset for slot, offset in zip(self.slots, self.offsets)]
         words += self.numbers
-        return self.code.function, self.geometry, gpu.parameters.holding(words)
+        return driver.Launch(self.code.function, self.geometry, words)
 
-    def enqueue(self, gpu: Gpu, frame: Sequence[int], stream: Handle) -> None:
-        driver.launch(*self.arguments(gpu, frame), stream)
+    def enqueue(self, frame: Sequence[int], stream: Handle) -> None:
+        driver.launch(self.launch(frame), stream)
 
 
 class LibraryCommand(NamedTuple):
@@ -43,7 +42,7 @@ class LibraryCommand(NamedTuple):
     slots: tuple[int, ...]
     offsets: tuple[int, ...]
 
-    def enqueue(self, gpu: Gpu, frame: Sequence[int], stream: Handle) -> None:
+    def enqueue(self, frame: Sequence[int], stream: Handle) -> None:
         self.code(int(stream), [frame[slot] + each for slot, each in zip(self.slots, self.offsets)])
 
 
@@ -72,6 +71,8 @@ class Script(NamedTuple):
     by_step: Sequence[Sequence[Command]]
     commands: Sequence[Command]
     form: Form
+    depends_on: Mapping[int, Mapping[Symbol, int] | None]
+    """The sizes that each step looked up, if it needs any. None if it has yet to be written."""
 
 
 class _Watched(Mapping[Symbol, int]):
@@ -92,7 +93,7 @@ class _Watched(Mapping[Symbol, int]):
         return len(self._sizes)
 
 
-class Writer:
+class ScriptWriter:
     """Writes a program's scripts. Its methods need the GPU's context and its lock.
 
     A step keeps its commands until a size that it depends on changes, as few do in a decoder.
@@ -108,10 +109,7 @@ class Writer:
         """`arrays` and `scalars` give the slot of each in the frame."""
         self._steps = cast(Sequence[KernelStep], steps)
         self._loader, self._arrays, self._scalars = loader, arrays, scalars
-        self._commands: list[Sequence[Command]] = [()] * len(steps)
-        self._depends_on: dict[int, dict[Symbol, int] | None] = dict.fromkeys(range(len(steps)))
-        """The sizes that each step's commands were written for, unless it needs none."""
-        self._form: Form | None = None
+        self._last = Script([()] * len(steps), (), Form(()), dict.fromkeys(range(len(steps))))
         # By identity, since a plan is a deep record, and slow to hash.
         self._likely: dict[int, tuple[Plan, Kernel]] = {}
 
@@ -120,8 +118,9 @@ class Writer:
         self._likely = {id(pair[0]): pair for pair in zip(plans, self._loader.load(plans))}
 
     def script(self, sizes: Mapping[Symbol, int]) -> Script:
-        stale = []
-        for place, known in list(self._depends_on.items()):
+        # It is replaced whole, since this may be interrupted, or entered again by a signal handler.
+        last, stale = self._last, []
+        for place, known in last.depends_on.items():
             if known is None or not known.items() <= sizes.items():
                 watched = _Watched(sizes)
                 stale.append((place, self._steps[place].calls(watched), watched.seen))
@@ -132,19 +131,18 @@ class Writer:
             if isinstance(call, Call) and id(call.plan) not in self._likely
         }
         kernels = dict(zip(plans, self._loader.load(plans.values())))
+        by_step, depends_on, keeps_form = list(last.by_step), dict(last.depends_on), True
         for place, calls, seen in stale:
-            commands = [self._command(call, kernels) for call in calls]
-            self._depends_on[place] = None  # In case this is interrupted.
-            if _form_of(commands) != _form_of(self._commands[place]):
-                self._form = None
-            self._commands[place] = commands
+            by_step[place] = [self._command(call, kernels) for call in calls]
+            keeps_form &= _form_of(by_step[place]) == _form_of(last.by_step[place])
             if seen:
-                self._depends_on[place] = seen
+                depends_on[place] = seen
             else:
-                del self._depends_on[place]
-        commands = list(chain.from_iterable(self._commands))
-        self._form = self._form or Form(commands)
-        return Script(self._commands.copy(), commands, self._form)
+                del depends_on[place]
+        commands = list(chain.from_iterable(by_step))
+        form = last.form if keeps_form else Form(commands)
+        script = self._last = Script(by_step, commands, form, depends_on)
+        return script
 
     def _command(self, call: Call | LibraryCall, kernels: Mapping[int, Kernel]) -> Command:
         slots = tuple([self._arrays[address.array] for address in call.addresses])

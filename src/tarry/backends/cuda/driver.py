@@ -6,9 +6,8 @@ GPU's context to be current: see `gpu.Gpu`. Handles are those of cuda.bindings, 
 
 from __future__ import annotations
 
-import ctypes
-import struct
 import threading
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -20,8 +19,6 @@ from tarry.core.errors import DeviceError, EvaluationError
 Handle: TypeAlias = Any
 
 OLDEST_VERSION = 13000
-# DLPack and the driver agree on these two.
-LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 # The driver takes 32,764 bytes of parameters.
 MOST_PARAMETERS = 4095
 
@@ -32,6 +29,7 @@ _STICKY = frozenset(
         "ASSERT",
         "CONTAINED",
         "ECC_UNCORRECTABLE",
+        "EXTERNAL_DEVICE",
         "HARDWARE_STACK_ERROR",
         "ILLEGAL_ADDRESS",
         "ILLEGAL_INSTRUCTION",
@@ -40,6 +38,8 @@ _STICKY = frozenset(
         "LAUNCH_FAILED",
         "LAUNCH_TIMEOUT",
         "MISALIGNED_ADDRESS",
+        "MPS_CLIENT_TERMINATED",
+        "TENSOR_MEMORY_LEAK",
     )
 )
 # Waiting for a whole context is an error while one of its streams is capturing, and spoils that.
@@ -79,10 +79,10 @@ def start() -> int:
     """Initialise the driver, and count its GPUs."""
     try:
         (status,) = cuda.cuInit(0)
-    except RuntimeError:  # cuda.bindings could not load libcuda.
+    except RuntimeError:  # cuda.bindings could not load libcuda, or find functions in it.
         raise DeviceError(
             "the device cuda needs an NVIDIA GPU and its driver, and no driver is installed "
-            "(libcuda was not found). In a container, pass the GPU through to it"
+            "(libcuda was not found, or predates CUDA 12). In a container, pass the GPU through"
         ) from None
     if status == cuda.CUresult.CUDA_ERROR_NO_DEVICE:
         raise DeviceError(
@@ -223,28 +223,12 @@ def load_module(cubin: bytes) -> Handle:
 
 
 def function_of(module: Handle, name: str) -> Handle:
+    """Modules load lazily, so it is this that takes memory for the code."""
     return _call("cuModuleGetFunction", module, name.encode())
 
 
 def unload_module(module: Handle) -> None:
     _call("cuModuleUnload", module)
-
-
-class Parameters:
-    """Where a kernel's parameters wait. The driver copies them in the call that is given them."""
-
-    def __init__(self) -> None:
-        self._words = (ctypes.c_uint64 * MOST_PARAMETERS)()
-        first = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * MOST_PARAMETERS)(
-            *range(first, first + ctypes.sizeof(self._words), 8)
-        )
-        self._address = ctypes.addressof(self._pointers)
-
-    def holding(self, words: Sequence[int]) -> int:
-        """The `void **` for some int64s, which is good until the next call."""
-        struct.pack_into(f"{len(words)}q", self._words, 0, *words)
-        return self._address
 
 
 class Geometry(NamedTuple):
@@ -253,19 +237,39 @@ class Geometry(NamedTuple):
     shared_bytes: int
 
 
-def launch(function: Handle, geometry: Geometry, parameters: int, stream: Handle) -> None:
-    grid, block, shared_bytes = geometry
+class Launch(NamedTuple):
+    function: Handle
+    geometry: Geometry
+    words: Sequence[int]
+    """Its parameters, as int64s."""
+
+
+def _parameters(words: Sequence[int]) -> array[int]:
+    """A `void **`: a pointer to each word, and then the words. The driver copies them at the call.
+
+    Launches share no such array, since a signal handler may make one in the middle of another.
+    """
+    count, made = len(words), array("q", words) * 2
+    first = made.buffer_info()[0] + 8 * count
+    made[:count] = array("q", range(first, first + 8 * count, 8))
+    return made
+
+
+def launch(kernel: Launch, stream: Handle) -> None:
+    function, (grid, block, shared_bytes), words = kernel
+    parameters = _parameters(words)
     (status,) = cuda.cuLaunchKernel(function, *grid, *block, shared_bytes, stream, parameters, 0)
     if status:
         raise _failure(status, "cuLaunchKernel")
 
 
-def _node_settings(function: Handle, geometry: Geometry, parameters: int) -> Any:
+def _node_settings(kernel: Launch) -> Any:
+    """They keep the parameters alive."""
     settings = cuda.CUDA_KERNEL_NODE_PARAMS()
-    settings.func, settings.kernelParams = function, parameters
-    settings.gridDimX, settings.gridDimY, settings.gridDimZ = geometry.grid
-    settings.blockDimX, settings.blockDimY, settings.blockDimZ = geometry.block
-    settings.sharedMemBytes = geometry.shared_bytes
+    settings.func, settings.kernelParams = kernel.function, _parameters(kernel.words)
+    settings.gridDimX, settings.gridDimY, settings.gridDimZ = kernel.geometry.grid
+    settings.blockDimX, settings.blockDimY, settings.blockDimZ = kernel.geometry.block
+    settings.sharedMemBytes = kernel.geometry.shared_bytes
     return settings
 
 
@@ -273,11 +277,8 @@ def create_graph() -> Handle:
     return _call("cuGraphCreate", 0)
 
 
-def add_kernel(
-    graph: Handle, after: list[Handle], function: Handle, geometry: Geometry, parameters: int
-) -> Handle:
-    settings = _node_settings(function, geometry, parameters)
-    return _call("cuGraphAddKernelNode", graph, after, len(after), settings)
+def add_kernel(graph: Handle, after: list[Handle], kernel: Launch) -> Handle:
+    return _call("cuGraphAddKernelNode", graph, after, len(after), _node_settings(kernel))
 
 
 def add_graph(graph: Handle, after: list[Handle], child: Handle) -> Handle:
@@ -285,19 +286,24 @@ def add_graph(graph: Handle, after: list[Handle], child: Handle) -> Handle:
     return _call("cuGraphAddChildGraphNode", graph, after, len(after), child)
 
 
-def captured(stream: Handle, enqueue: Callable[[], None]) -> Handle:
-    """A graph of the work that `enqueue` puts in `stream`, which does not run it."""
+def captured(enqueue: Callable[[Handle], None]) -> Handle:
+    """A graph of the work that `enqueue` puts in the stream that it is given. None of it runs."""
     # The other modes would make calls such as cuMemAlloc fail meanwhile, in finalisers too.
     mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    # The legacy stream may not be used while one that follows it is capturing.
+    stream = create_stream(follows_legacy=False)
     with _capturing:
         try:
             _call("cuStreamBeginCapture", stream, mode)
-            enqueue()
+            enqueue(stream)
         except BaseException:
             with suppress(DriverError):  # The stream must not be left capturing.
                 destroy_graph(_call("cuStreamEndCapture", stream))
             raise
-        return _call("cuStreamEndCapture", stream)
+        else:
+            return _call("cuStreamEndCapture", stream)
+        finally:
+            _call("cuStreamDestroy", stream)
 
 
 def destroy_graph(graph: Handle) -> None:
@@ -308,12 +314,9 @@ def instantiate(graph: Handle) -> Handle:
     return _call("cuGraphInstantiate", graph, 0)
 
 
-def change_kernel(
-    executable: Handle, node: Handle, function: Handle, geometry: Geometry, parameters: int
-) -> None:
+def change_kernel(executable: Handle, node: Handle, kernel: Launch) -> None:
     """It leaves alone the launches that are already in a stream. The node's graph must be alive."""
-    settings = _node_settings(function, geometry, parameters)
-    _call("cuGraphExecKernelNodeSetParams", executable, node, settings)
+    _call("cuGraphExecKernelNodeSetParams", executable, node, _node_settings(kernel))
 
 
 def launch_graph(executable: Handle, stream: Handle) -> None:

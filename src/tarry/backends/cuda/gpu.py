@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
 
 from tarry.backends.cuda import devices, driver, nvrtc
 from tarry.backends.cuda.driver import Handle
@@ -17,6 +18,9 @@ from tarry.core.metrics import counters
 # Host memory is kept alive for this many small uploads, so that none of them has to wait.
 MOST_UPLOADS = 256
 SMALL_UPLOAD_BYTES = 1 << 18
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 
 class GpuMemoryError(TarryError, MemoryError):
@@ -37,17 +41,14 @@ class Gpu:
         self.context = driver.primary_context(self.ordinal)
         self.lock = threading.RLock()
         """Held while a program goes into the stream, so that all programs can share an arena."""
-        self.parameters = driver.Parameters()
-        """For the holder of the lock."""
         self.pool = Pool(self.facts.memory)
         self._foreign_work = self._finished_foreign_work = object()
-        self._uploading: list[Buffer] = []
-        """The driver does not promise to have read these until the stream is waited for."""
+        self._in_transit: dict[object, Buffer] = {}
+        """Host memory that the driver may use until a wait for the stream has succeeded."""
         self._retired: list[tuple[Callable[[Handle], None], Handle]] = []
         with self:
             # PyTorch works in the legacy stream by default, and so takes turns with this one.
             self.stream = driver.create_stream(follows_legacy=True)
-            self.capturing_stream = driver.create_stream(follows_legacy=False)
 
     def __enter__(self) -> None:
         if devices.is_inherited:
@@ -58,10 +59,11 @@ class Gpu:
         driver.pop_context()
 
     def wait(self) -> None:
-        uploading, self._uploading = self._uploading, []
+        copies = list(self._in_transit)
         with self:
             driver.wait_for_stream(self.stream)
-        uploading.clear()
+        for copy in copies:
+            self._in_transit.pop(copy, None)
 
     def hold_back(self, stream: int) -> None:
         """Make another library's stream wait for the work that is now in this one."""
@@ -72,16 +74,19 @@ class Gpu:
         with self:
             if source.nbytes:
                 driver.upload(target, source.address, source.nbytes, self.stream)
-        self._uploading.append(source)
-        if source.nbytes > SMALL_UPLOAD_BYTES or len(self._uploading) > MOST_UPLOADS:
+        self._in_transit[object()] = source
+        if source.nbytes > SMALL_UPLOAD_BYTES or len(self._in_transit) > MOST_UPLOADS:
             self.wait()
 
-    def download(self, target: int, source: int, nbytes: int) -> None:
+    def download(self, source: int, nbytes: int) -> Buffer:
+        target = Buffer.allocate(nbytes)
         with self:
             self.wait_for_foreign_work()
             if nbytes:
-                driver.download(target, source, nbytes, self.stream)
+                driver.download(target.address, source, nbytes, self.stream)
+        self._in_transit[object()] = target
         self.wait()
+        return target
 
     def copy(self, target: int, origin: Gpu, source: int, nbytes: int) -> None:
         """From the memory of `origin`, which may be this GPU."""
@@ -111,18 +116,23 @@ class Gpu:
     def allocate(self, nbytes: int, *, is_arena: bool = False) -> Block:
         take = self.pool.take_arena if is_arena else self.pool.take
         try:
-            block = take(nbytes)
+            block = self.insist(take, nbytes)
         except MemoryError:
-            block = self._allocate_again(take, nbytes)
+            raise self.shortage(nbytes) from None
         counters.bytes_allocated += nbytes
         return block
 
-    def _allocate_again(self, take: Callable[[int], Block], nbytes: int) -> Block:
-        self.make_room()
+    def insist(self, action: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Call `action`, and if it runs out of memory, make room and call it once more.
+
+        The driver needs memory of its own for code, for graphs and for a kernel's stack.
+        """
         try:
-            return take(nbytes)
+            return action(*arguments)
         except MemoryError:
-            raise self.shortage(nbytes) from None
+            pass  # The traceback must be gone before the pool is emptied: it may hold memory.
+        self.make_room()
+        return action(*arguments)
 
     def shortage(self, wanted: int) -> GpuMemoryError:
         return GpuMemoryError(

@@ -22,12 +22,8 @@ class Kernel:
 
     def __init__(self, gpu: Gpu, cubin: bytes) -> None:
         self._gpu, self._module = gpu, None
-        try:
-            self._module = driver.load_module(cubin)
-        except MemoryError:
-            gpu.make_room()
-            self._module = driver.load_module(cubin)
-        self.function = driver.function_of(self._module, KERNEL)
+        self._module = gpu.insist(driver.load_module, cubin)
+        self.function = gpu.insist(driver.function_of, self._module, KERNEL)
 
     # The default outlives the module's globals, which are cleared as the interpreter exits.
     def __del__(self, unload: Callable[[driver.Handle], None] = driver.unload_module) -> None:
@@ -56,8 +52,4 @@ class Loader:
         return [(holder or missing[plan])[0] for plan, holder in holders]
 
     def _prepare(self, routine: Routine) -> Enqueue:
-        try:
-            return routine.prepare(self.gpu.ordinal)
-        except MemoryError:
-            self.gpu.make_room()
-            return routine.prepare(self.gpu.ordinal)
+        return self.gpu.insist(routine.prepare, self.gpu.ordinal)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tarry.backends.cuda import driver
 from tarry.backends.cuda.buffers import CudaBuffer, copy_to
-from tarry.backends.cuda.commands import Script, Writer
+from tarry.backends.cuda.commands import Script, ScriptWriter
 from tarry.backends.cuda.gpu import GpuMemoryError
 from tarry.backends.cuda.loader import Loader
 from tarry.backends.cuda.memory import capacity_for
@@ -58,7 +58,7 @@ class CudaProgram:
         self._scalars, self._pack = list(scalars), struct.Struct("".join(codes)).pack
         self._as_bits = struct.Struct(f"{len(codes)}q").unpack
 
-        writer = Writer(
+        writer = ScriptWriter(
             planned.steps,
             loader,
             {array: slots[place] for array, place in memory.places.items()},
@@ -164,7 +164,7 @@ class CudaProgram:
             marks = [events.enter_context(driver.event(stream, is_timed=True))]
             for commands in script.by_step:
                 for command in commands:
-                    command.enqueue(gpu, frame, stream)
+                    gpu.insist(command.enqueue, frame, stream)
                 marks.append(events.enter_context(driver.event(stream, is_timed=True)))
             driver.wait_for_stream(stream)
             return list(pairwise(start + driver.nanoseconds_between(marks[0], m) for m in marks))

@@ -11,6 +11,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 from tarry.backends.cuda import driver
 from tarry.backends.cuda.commands import Command, KernelCommand, LibraryCommand, Script
@@ -40,7 +41,7 @@ class _Graph:
         for place in places:
             command = commands[place]
             if isinstance(command, KernelCommand):
-                node = driver.add_kernel(self._graph, after, *command.arguments(gpu, frame))
+                node = driver.add_kernel(self._graph, after, command.launch(frame))
             else:
                 node = self._add_captured(after, command, frame)
             self.nodes[place], after = node, [node]
@@ -49,8 +50,7 @@ class _Graph:
     def _add_captured(
         self, after: list[Handle], command: LibraryCommand, frame: Sequence[int]
     ) -> Handle:
-        gpu, stream = self._gpu, self._gpu.capturing_stream
-        child = driver.captured(stream, lambda: command.enqueue(gpu, frame, stream))
+        child = driver.captured(partial(command.enqueue, frame))
         try:
             return driver.add_graph(self._graph, after, child)
         finally:
@@ -72,43 +72,45 @@ class _Replay:
     """The scripts of one form."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._runs = gpu, 0
+        self._gpu, self._runs, self._next_attempt = gpu, 0, RUNS_WITHOUT_GRAPH + 1
         self._pieces: list[_Graph | int] = []
         self._graph_of: dict[int, _Graph] = {}
         self._readers: defaultdict[int, list[int]] = defaultdict(list)
         """The commands in graphs that read each slot."""
         self._commands: Sequence[Command] = ()
-        self._frame: Sequence[int] | None = None
-        """What the graphs hold. None while they are being changed, in case that is interrupted."""
+        self._frame: Sequence[int] = ()
+        """What the graphs hold."""
         self._moved_at: dict[int, int] = {}
         self._left_out: set[int] = set()
 
     def run(self, commands: Sequence[Command], frame: Sequence[int]) -> None:
         gpu = self._gpu
         self._runs += 1
-        if self._runs <= RUNS_WITHOUT_GRAPH:
+        if self._runs < self._next_attempt or not self._prepare(commands, frame):
             _enqueue(gpu, commands, frame)
             return
-        held, self._frame = self._frame, None
-        if held is None or not self._update(commands, frame, held):
-            try:
-                self._build(commands, frame)
-            except MemoryError:
-                gpu.make_room()
-                self._build(commands, frame)
-        self._commands, self._frame = commands, frame
         for piece in self._pieces:
             if isinstance(piece, _Graph):
-                driver.launch_graph(piece.executable, gpu.stream)
+                gpu.insist(driver.launch_graph, piece.executable, gpu.stream)
             else:
-                commands[piece].enqueue(gpu, frame, gpu.stream)
+                gpu.insist(commands[piece].enqueue, frame, gpu.stream)
 
-    def _update(
-        self, commands: Sequence[Command], frame: Sequence[int], held: Sequence[int]
-    ) -> bool:
+    def _prepare(self, commands: Sequence[Command], frame: Sequence[int]) -> bool:
+        """Make the graphs hold these commands and this frame, if there is memory for them."""
+        try:
+            if not (self._pieces and self._update(commands, frame)):
+                self._gpu.insist(self._build, commands, frame)
+        except MemoryError:
+            # To raise would lose the inputs that the run is about to overwrite.
+            self._pieces, self._graph_of, self._next_attempt = [], {}, self._runs + SETTLED_RUNS
+            return False
+        self._commands, self._frame = commands, frame
+        return True
+
+    def _update(self, commands: Sequence[Command], frame: Sequence[int]) -> bool:
         """Bring the graphs up to date, if that can be done."""
         changed: set[int] = set()
-        if frame != held:
+        if frame != (held := self._frame):
             for slot in itertools.compress(itertools.count(), map(operator.ne, frame, held)):
                 changed.update(self._readers[slot])
         if commands is not self._commands:
@@ -122,8 +124,7 @@ class _Replay:
         for place in () if moved else changed:
             command, graph = commands[place], self._graph_of[place]
             assert isinstance(command, KernelCommand)
-            arguments = command.arguments(self._gpu, frame)
-            driver.change_kernel(graph.executable, graph.nodes[place], *arguments)
+            driver.change_kernel(graph.executable, graph.nodes[place], command.launch(frame))
         return not moved
 
     def _build(self, commands: Sequence[Command], frame: Sequence[int]) -> None:
@@ -150,20 +151,22 @@ class Replays:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._by_form: dict[Hashable, _Replay] = {}
+        """The least recently used comes first."""
 
     def run(self, script: Script, frame: Sequence[int]) -> None:
         """`frame` must never change afterwards."""
         if len(script.commands) < FEWEST_COMMANDS:
             _enqueue(self._gpu, script.commands, frame)
             return
-        # The least recently used comes first.
+        # It is taken out while it runs. So a signal handler cannot change its graphs, and it is
+        # dropped if an exception leaves them half changed.
         replay = self._by_form.pop(script.form, None) or _Replay(self._gpu)
-        if len(self._by_form) >= MOST_FORMS:
-            del self._by_form[next(iter(self._by_form))]
-        self._by_form[script.form] = replay
         replay.run(script.commands, frame)
+        self._by_form[script.form] = replay
+        for form in list(self._by_form)[:-MOST_FORMS]:
+            self._by_form.pop(form, None)
 
 
 def _enqueue(gpu: Gpu, commands: Sequence[Command], frame: Sequence[int]) -> None:
     for command in commands:
-        command.enqueue(gpu, frame, gpu.stream)
+        gpu.insist(command.enqueue, frame, gpu.stream)
