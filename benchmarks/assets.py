@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.workers import KEPT, NO_TELEMETRY, Worker, scratch_folder
+from benchmarks.workers import NO_TELEMETRY, Worker, kept_folder, scratch_folder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
@@ -38,7 +38,7 @@ def made(folder: Path, name: str, make: Callable[..., object], *arguments: objec
 
     It runs in a worker, so that no library's threads are left behind in this process.
     """
-    path = KEPT / folder.name / name
+    path = kept_folder() / folder.name / name
     if not path.exists():
         report.progress.print(f"making {path}")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -19,11 +19,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import platformdirs
-
 T = TypeVar("T")
 
-KEPT = platformdirs.user_cache_path("tarry-benchmarks", appauthor=False)
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _PR_SET_PDEATHSIG = 1
 
@@ -174,8 +171,18 @@ def with_bytecode() -> dict[str, str]:
 
     Some installations lack it even for the standard library, and would compile in every process.
     """
-    settings = {"PYTHONPYCACHEPREFIX": str(KEPT / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+    settings = {
+        "PYTHONPYCACHEPREFIX": str(kept_folder() / "bytecode"),
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
     return os.environ | settings
+
+
+def kept_folder() -> Path:
+    """For what one run leaves to the next."""
+    import platformdirs  # Deferred: `make gpu` keeps nothing, and runs where it is not installed.
+
+    return platformdirs.user_cache_path("tarry-benchmarks", appauthor=False)
 
 
 @contextlib.contextmanager
