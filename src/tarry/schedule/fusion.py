@@ -96,8 +96,8 @@ class _Fusion:
             self.store(node, position, uses)
         elif self.is_inlined(node, uses):
             self.compute(node, uses)
-        elif (use := self.tabulate(node, uses)) is not None:
-            self.compute(node, [use])
+        elif tabulated := self.tabulate(node, uses):
+            self.compute(node, tabulated)
         else:
             self.store(node, position, uses)
 
@@ -149,7 +149,8 @@ class _Fusion:
             for use, count in zip(uses, counts)
         )
 
-    def tabulate(self, node: Node, uses: list[Use]) -> Use | None:
+    def tabulate(self, node: Node, uses: list[Use]) -> list[Use]:
+        """Where to compute a node of which one kernel reads each row several times."""
         group = uses[0].group
         if (
             not self.enabled
@@ -160,9 +161,13 @@ class _Fusion:
             or self.recipes[node].multiplies_matrices
             or node.primitive.family is Family.REDUCTION
         ):
-            return None
-        index = group.tabulate(node, [use.at for use in uses])
-        return None if index is None else Use(group, index)
+            return []
+        indices = [use.at for use in uses]
+        # A table holds one row. Without it, rows that cannot fill a vector run side by side.
+        if len(uses) == 2 and group.are_short_rows(node, indices):
+            return uses
+        index = group.tabulate(node, indices)
+        return [] if index is None else [Use(group, index)]
 
     def hides_order(self, reshape: Node, uses: list[Use]) -> bool:
         """Whether a reshape merges axes that are out of order, for a reader that comes back often.

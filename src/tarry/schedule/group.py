@@ -173,17 +173,28 @@ class Group:
         instances = trips(self.scope(index))
         return min(self._rows, instances), max(self._work, instances * typical_volume(shape))
 
+    def _varying_axes(self, indices: list[Shape]) -> tuple[int, ...]:
+        """The axes that `indices` move along while the outer loops stand still."""
+        outer = frozenset(self.loops)
+        return tuple(
+            axis
+            for axis, choices in enumerate(zip(*indices))
+            if len(set(choices)) > 1 or not outer.issuperset(self.scope(choices[:1]))
+        )
+
+    def are_short_rows(self, node: Node, indices: list[Shape]) -> bool:
+        """Whether each of `indices` goes once over `node`, and they differ only along few points."""
+        row = sizes.product(node.shape[axis] for axis in self._varying_axes(indices))
+        return sizes.at_most(row, estimates.SHORT_AXIS) and all(
+            self.evaluations(node, index) <= estimates.volume(node) for index in indices
+        )
+
     def tabulate(self, node: Node, indices: list[Shape]) -> Shape | None:
         """Compute ahead the part of `node` that `indices` reach, if it is small and made once.
 
         Returns the index at which to compute it.
         """
-        outer = frozenset(self.loops)
-        axes = tuple(
-            axis
-            for axis, choices in enumerate(zip(*indices))
-            if len(set(choices)) > 1 or not outer.issuperset(self.scope(choices[:1]))
-        )
+        axes = self._varying_axes(indices)
         fixed = tuple(each for axis, each in enumerate(indices[0]) if axis not in axes)
         shape = tuple(node.shape[axis] for axis in axes)
         length = typical_volume(shape)

@@ -11,6 +11,11 @@ from tarry.runtime.disk_cache import DiskCache, default_folder
 TARGETS = {f"{bits}-bit": replace(host_target(), vector_bits=bits) for bits in (128, 256, 512)}
 if platform.machine() == "x86_64":
     TARGETS["baseline"] = replace(host_target(), cpu="x86-64", features="", vector_bits=128)
+    # AVX-512 changes how narrower vectors are masked, and how many registers they have.
+    _without_avx512 = (
+        host_target().features.replace("+avx512", "-avx512").replace("+avx10", "-avx10")
+    )
+    TARGETS["256-bit"] = replace(TARGETS["256-bit"], features=_without_avx512)
 
 _backends = {}
 

@@ -32,6 +32,8 @@ class Addressing:
         self.loops: dict[Variable, Layout] = {}
         self._known: dict[Size, Value] = dict(symbols.items())
         self._gaps: dict[Variable, Symbol] = {}
+        self.masks: dict[Variable | None, Value] = {}
+        """For a loop that is in its masked tail, the lanes that lie within it."""
 
     def bind(self, symbol: Symbol, value: Value) -> None:
         self._known[symbol] = value
@@ -41,6 +43,11 @@ class Addressing:
         self.loops[loop] = layout
         self.bind(loop, self.code.constant(0, int64) if index is None else index)
 
+    def mask(self, loop: Variable, points: Value) -> None:
+        """Keep the open `loop` from touching memory beyond its next `points`."""
+        lanes = self.loops[loop].lanes
+        self.masks[loop] = self.code.constants(range(lanes), int32) < points.min(lanes).to(int32)
+
     def spread(self, loop: Variable, gap: Value) -> None:
         """Set the distance between the copies of a loop that is about to open."""
         self._gaps[loop] = Symbol(f"gap{gap.name}")
@@ -48,9 +55,9 @@ class Addressing:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        loops, known = dict(self.loops), dict(self._known)
+        saved = dict(self.loops), dict(self._known), dict(self.masks)
         yield
-        self.loops, self._known = loops, known
+        self.loops, self._known, self.masks = saved
 
     def copied(self, loops: Iterable[Variable]) -> tuple[Variable, ...]:
         several = (loop for loop in loops if self.loops[loop].copies > 1)
@@ -192,6 +199,9 @@ class Addressing:
         def pointer(lane: int) -> Pointer:
             return array + self._at(index, point, lookups, vector, lane)
 
+        if vector in self.masks:
+            assert stride == 1
+            return pointer(0).load_where(self.masks[vector])
         if stride == 1 or lanes == 1:
             return pointer(0).load(lanes)
         if stride == -1:
@@ -276,8 +286,13 @@ class Addressing:
         vector = self._vector(variables_of(index))
         lanes = 1 if vector is None else self.loops[vector].lanes
         if vector is None or sizes.coefficient_of(index, vector) == 1:
-            (array + self._at(index, point, lookups)).store(self.code.splat(value, lanes))
+            first, value = array + self._at(index, point, lookups), self.code.splat(value, lanes)
+            if vector in self.masks:
+                first.store_where(self.masks[vector], value)
+            else:
+                first.store(value)
             return
+        assert vector not in self.masks
         for lane in range(lanes):
             (array + self._at(index, point, lookups, vector, lane)).store(
                 self.code.lane(value, lane)

@@ -18,7 +18,7 @@ from tarry.backends.cpu.addressing import Addressing, Lookups, Point
 from tarry.backends.cpu.code_products import RUN, SUMS, CodeProduct, code_product
 from tarry.backends.cpu.llvm import Function, Pointer
 from tarry.backends.cpu.parts import Part, parts_of
-from tarry.backends.cpu.vectorise import Layout
+from tarry.backends.cpu.vectorise import Layout, can_mask
 from tarry.codegen import elements
 from tarry.codegen.builder import Value
 from tarry.core import sizes
@@ -106,7 +106,8 @@ class Emitter:
                 else [store.value]
             )
         ]
-        for _ in self._loops(ranges, needed, []):
+        masked = self._maskable(ranges, [store.value for store in stores], stores)
+        for _ in self._loops(ranges, needed, [], masked):
             for store in stores:
                 array = self.arrays[store.slot if table is None else table].of(store.value.dtype)
                 self._store(array, store.index, store.value)
@@ -137,8 +138,22 @@ class Emitter:
             yield
         self._computed = computed
 
+    def _maskable(
+        self, ranges: Sequence[Range], roots: Sequence[Term], stores: Sequence[Store] = ()
+    ) -> Variable | None:
+        """The loop with lanes, if it has a tail that can be masked."""
+        for loop, _, _, layout in ranges:
+            has_tail = layout.lanes > 1 and not layout.is_exact
+            if has_tail and can_mask(loop, in_order(roots), stores, self.code.module.target):
+                return loop
+        return None
+
     def _loops(
-        self, ranges: Sequence[Range], needed: Sequence[Term], carry: list[Value]
+        self,
+        ranges: Sequence[Range],
+        needed: Sequence[Term],
+        carry: list[Value],
+        masked: Variable | None = None,
     ) -> Iterator[None]:
         """Stop inside each version of the loops' body, with `needed` computed."""
         self._compute_ready(needed)
@@ -148,6 +163,8 @@ class Emitter:
         (loop, start, stop, layout), *inner = ranges
         # Tails run the same operations on fewer lanes, so an element's bits are the same in both.
         tails = [] if layout.is_exact else [Layout(layout.lanes), Layout()]
+        if loop is masked:
+            tails = [Layout(layout.lanes, is_exact=False)]
         versions = list(dict.fromkeys([layout._replace(is_exact=True), *tails]))
         for version in versions:
             end = stop if version == versions[-1] else stop - ((stop - start) & version.step - 1)
@@ -159,7 +176,9 @@ class Emitter:
                 self.addressing.spread(loop, self.addressing.index(loop.extent) >> shift)
             with self.code.loop(*span, carry) as index, self.scope():
                 self.addressing.open(loop, index, version)
-                yield from self._loops(inner, needed, carry)
+                if not version.is_exact:
+                    self.addressing.mask(loop, stop - index)
+                yield from self._loops(inner, needed, carry, masked)
             start = end
 
     def _compute_ready(self, needed: Sequence[Term]) -> None:
@@ -231,8 +250,8 @@ class Emitter:
         own = next((loop for loop in fold.loops if self.layouts[loop].lanes > 1), None)
         parts = parts_of(fold, own)
         # Each point has a bank of accumulators for each copy of the fold's own vector loop, unless
-        # the copies are added up first, and one more for its scalar tail.
-        joined = None
+        # the copies are added up first, and one more if its tail is scalar.
+        joined = masked = None
         if own is None:
             banks = [max((addressing.loops[loop].lanes for loop in fold.variables), default=1)]
         else:
@@ -241,8 +260,10 @@ class Emitter:
                 p.trip_scales or self._codes(p, own, layout) for p in parts
             ):
                 joined = own
+            else:
+                masked = self._maskable(ranges, fold.operands)
             banks = [layout.lanes] * (layout.copies if joined is None else 1)
-            banks += [1] * (not layout.is_exact)
+            banks += [1] * (not layout.is_exact and masked is None)
         identities = [code.constant(each.value, each.dtype) for each in fold.combiner.identities]
         carry = [code.splat(each, lanes) for _ in points for lanes in banks for each in identities]
 
@@ -252,7 +273,7 @@ class Emitter:
 
         # Terms that no version of the loop uses are dropped by LLVM.
         needed = [t for part in parts for t in (*part.terms, *part.trip_scales, *part.final_scales)]
-        for _ in self._loops(ranges, needed, carry):
+        for _ in self._loops(ranges, needed, carry, masked):
             is_tail = own is not None and addressing.loops[own].lanes == 1
             separate = addressing.copied(loop for loop in fold.loops if loop is not joined)
             for copy, (number, point) in itertools.product(
@@ -260,7 +281,10 @@ class Emitter:
             ):
                 bank = 0 if own is None else len(banks) - 1 if is_tail else copy.get(own, 0)
                 held = accumulators(number, bank)
-                carry[held] = self._accumulate(parts, carry[held], {**point, **copy}, joined)
+                totals = self._accumulate(parts, carry[held], {**point, **copy}, joined)
+                if own in addressing.masks:
+                    totals = list(map(addressing.masks[own].choose, totals, carry[held]))
+                carry[held] = totals
                 if each_step is not None:
                     each_step(point, carry[held][0])
 

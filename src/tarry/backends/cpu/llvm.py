@@ -69,6 +69,12 @@ def _vector(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+def _suffix(dtype: DType, lanes: int) -> str:
+    """What tells an intrinsic's versions apart."""
+    kind = "f" if dtype in (float32, float64) else "i"
+    return ("" if lanes == 1 else f"v{lanes}") + f"{kind}{dtype.bits}"
+
+
 def _typed(value: Value) -> str:
     return f"{_type(value.dtype, value.lanes)} {value.name}"
 
@@ -168,6 +174,24 @@ class Pointer:
         if self.dtype is bool_:
             stored = stored.to(uint8)
         self.code.emit(f"store {_typed(stored)}, ptr {self.name}, align {self.dtype.itemsize}")
+
+    def load_where(self, mask: Value) -> Value:
+        """The lanes in `mask`, and zeros. The memory of the other lanes is not touched."""
+        if self.dtype is bool_:
+            return self.of(uint8).load_where(mask).differs(0)
+        vector = _type(self.dtype, mask.lanes)
+        head = f"{vector} @llvm.masked.load.{_suffix(self.dtype, mask.lanes)}.p0"
+        self.code.module.declare(f"{head}(ptr, {_type(bool_, mask.lanes)}, {vector})")
+        text = f"call {head}(ptr {self.name}, {_typed(mask)}, {vector} zeroinitializer)"
+        return self.code.value(text, self.dtype, mask.lanes)
+
+    def store_where(self, mask: Value, value: Value) -> None:
+        assert value.dtype is self.dtype
+        stored = value.to(uint8) if self.dtype is bool_ else value
+        head = f"void @llvm.masked.store.{_suffix(stored.dtype, mask.lanes)}.p0"
+        types = (_type(each.dtype, each.lanes) for each in (stored, mask))
+        self.code.module.declare(f"{head}({', ptr, '.join(types)})")
+        self.code.emit(f"call {head}({_typed(stored)}, ptr {self.name}, {_typed(mask)})")
 
     def prefetch(self, level: int = 1) -> None:
         """Start to bring this line into a cache. Any address will do, even one that is not mapped.
@@ -291,8 +315,7 @@ class Function(Builder):
         values = self._together(*operands)
         dtype, lanes = values[0].dtype, values[0].lanes
         assert all(value.dtype is dtype for value in values) and not dtype.is_narrow_float
-        suffix = ("" if lanes == 1 else f"v{lanes}") + "if"[dtype.is_float] + str(dtype.bits)
-        head = f"{_type(dtype, lanes)} @llvm.{name}.{suffix}"
+        head = f"{_type(dtype, lanes)} @llvm.{name}.{_suffix(dtype, lanes)}"
         types = ", ".join([_type(dtype, lanes)] * len(values))
         self.module.declare(f"{head}({types}{', i1' if flags else ''})")
         return self.value(f"call {head}({', '.join(map(_typed, values))}{flags})", dtype, lanes)

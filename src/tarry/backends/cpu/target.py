@@ -7,6 +7,8 @@ from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
+from tarry.core.dtypes import DType
+
 
 @dataclass(frozen=True)
 class Target:
@@ -34,6 +36,11 @@ class Target:
     @cached_property
     def has_float16_conversion(self) -> bool:
         return self.is_arm or self.has("f16c")
+
+    def masks(self, dtype: DType) -> bool:
+        """Whether it loads and stores chosen lanes of a vector in one instruction."""
+        is_maskable = self.has("avx512bw") or (self.has("avx2") and dtype.itemsize >= 4)
+        return is_maskable and not dtype.is_packed
 
     @cached_property
     def vector_registers(self) -> int:

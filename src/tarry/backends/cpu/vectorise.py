@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tarry.backends.cpu.code_products import RUN, SUMS, code_product
 from tarry.backends.cpu.parts import parts_of
 from tarry.backends.cpu.target import Target
 from tarry.core import sizes
-from tarry.core.dtypes import bool_
+from tarry.core.dtypes import bool_, int32
 from tarry.core.sizes import Operation, Size, Variable
 from tarry.schedule.blocking import STREAMS
 from tarry.schedule.estimates import SHORT_AXIS
@@ -22,8 +23,11 @@ from tarry.schedule.kernel import (
     Load,
     Position,
     Ranking,
+    Read,
     Scan,
+    Scattered,
     Stage,
+    Store,
     Table,
     Term,
     in_order,
@@ -35,8 +39,10 @@ LARGEST_BODY = 256
 CHAINS = 8
 # A fold this short may be unrolled whole, so that an outer loop can take the lanes.
 SHORT_FOLD = 16
-# Instructions to combine the lanes of one accumulator.
-HORIZONTAL_COST = 8
+# Times that a fold's lanes are shuffled and combined to leave one.
+HALVINGS = 4
+# What a masked tail costs, in whole trips. Its accesses are slower, and little overlaps with it.
+MASKED_TRIPS = 2
 # Elements that are likely to come from memory rather than from a cache.
 UNCACHED_ELEMENTS = 1 << 20
 # Vectors in a block of a fold that is unrolled whole.
@@ -102,6 +108,24 @@ def lane_stride(term: Indexed, loop: Variable, lanes: int) -> Size | None:
     return 0 if all(counts_blocks(atom, lanes) for atom in atoms if loop in atom.symbols) else None
 
 
+def can_mask(
+    loop: Variable, terms: Iterable[Term], stores: Iterable[Store], target: Target
+) -> bool:
+    """Whether the tail of `loop` can be a vector with some lanes off, rather than scalar trips."""
+    accesses = [
+        (term.dtype, term.stride(loop))
+        for term in terms
+        if isinstance(term, (Load, Read, Scattered)) and loop in term.variables
+    ]
+    accesses += [
+        (store.value.dtype, sizes.coefficient_of(store.index, loop))
+        for store in stores
+        if loop in variables_of(store.index)
+    ]
+    has_masks = target.masks(int32)
+    return has_masks and all(stride == 1 and target.masks(dtype) for dtype, stride in accesses)
+
+
 def lanes_for(kernel: Kernel, target: Target) -> int:
     """Enough lanes to fill a register with the elements that most of the work is on."""
     widths = {
@@ -130,6 +154,10 @@ def _instructions(term: Term) -> int:
     if isinstance(term, Apply):
         return max(term.primitive.cost, 1)
     return 1 if isinstance(term, Indexed) else 0
+
+
+def _combining(fold: Fold) -> int:
+    return max(1, sum(node.primitive.cost for node in fold.combiner.graph.nodes))
 
 
 def _fixed(kernel: Kernel) -> set[Variable]:
@@ -280,7 +308,7 @@ class Nest:
         if loop in self._folds:
             fold = self._folds[loop]
             copies = trips((fold.variables | set(fold.loops)) & self._unrolled)
-            cost += copies * max(1, sum(node.primitive.cost for node in fold.combiner.graph.nodes))
+            cost += copies * _combining(fold)
         for store in self.kernel.stores:
             if loop is self._home(variables_of(store.index)):
                 stride = 0 if vector is None else sizes.coefficient_of(store.index, vector)
@@ -301,10 +329,13 @@ class Nest:
             options = [(extent * each, inner)]
             if loop not in self._fixed:
                 whole, tail = divmod(extent, self._lanes)
-                if not isinstance(loop.extent, int):
+                if tail and can_mask(loop, self.kernel.terms, self.kernel.stores, self._target):
+                    whole, tail = whole + MASKED_TRIPS, 0
+                elif not isinstance(loop.extent, int):
                     tail = min(tail, 1)
                 total = whole * self._trip_cost(loop, loop) + tail * self._trip_cost(loop, None)
-                total += HORIZONTAL_COST * (loop in self._folds)
+                if (fold := self._folds.get(loop)) is not None:
+                    total += HALVINGS * (len(fold.operands) + _combining(fold))
                 # A short loop with nothing inside costs little either way, and one kernel that
                 # serves every length is worth more.
                 is_leaf = not self._children[loop] and parent is None
