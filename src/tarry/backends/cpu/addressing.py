@@ -328,7 +328,7 @@ def _nibbles(code: Function, first: Pointer, lanes: int) -> Value:
     wide = int32 if 32 * lanes <= 2 * code.module.target.vector_bits else int8
     word = dtypes.integer(min(wide.bits, 4 * lanes), signed=False)
     each = word.bits // 4
-    words = first.of(word).load(lanes // each, is_aligned=False).to(wide)
+    words = first.of(word).load(lanes // each).to(wide)
     if words.lanes > 1:
         words = code.shuffle(words, words, [lane // each for lane in range(lanes)])
     top = wide.bits - 4

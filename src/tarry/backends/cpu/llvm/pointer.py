@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Pointer:
-    """The address of an array. Bools take a byte each."""
+    """The address of an array, which may be any: weights mapped from a file often lie at odd ones.
+
+    Bools take a byte each.
+    """
 
     code: Function
     name: str
@@ -43,11 +46,10 @@ class Pointer:
     def address(self) -> Value:
         return self.code.value(f"ptrtoint ptr {self.name} to i64", int64)
 
-    def load(self, lanes: int = 1, *, is_aligned: bool = True) -> Value:
+    def load(self, lanes: int = 1) -> Value:
         if self.dtype is bool_:
             return self.of(uint8).load(lanes).differs(0)
-        alignment = self.dtype.itemsize if is_aligned else 1
-        text = f"load {type_of(self.dtype, lanes)}, ptr {self.name}, align {alignment}"
+        text = f"load {type_of(self.dtype, lanes)}, ptr {self.name}, align 1"
         return self.code.value(text, self.dtype, lanes)
 
     def store(self, value: Operand) -> None:
@@ -55,7 +57,7 @@ class Pointer:
         assert stored.dtype is self.dtype
         if self.dtype is bool_:
             stored = stored.to(uint8)
-        self.code.emit(f"store {typed(stored)}, ptr {self.name}, align {self.dtype.itemsize}")
+        self.code.emit(f"store {typed(stored)}, ptr {self.name}, align 1")
 
     def load_where(self, mask: Value) -> Value:
         """The lanes in `mask`, and zeros. The memory of the other lanes is not touched."""
