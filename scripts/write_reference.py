@@ -27,6 +27,8 @@ MODULES = (
     "tarry.nn.init",
     "tarry.optim",
     "tarry.models",
+    "tarry.onnx",
+    "tarry.onnx.backend",
 )
 FAMILIES = {
     "bool": (dtypes.bool_,),
