@@ -47,8 +47,8 @@ class XlaProgram:
         self._parameters = {n.payload: n for n in graph.nodes if n.primitive is PARAMETER}
         self._used = picker(list(self._parameters))
         self._numbers = Numbers(graph)
-        self._by_arguments: dict[Hashable, tuple[Plan, bool]] = {}
-        """With each, whether all the inputs are where it wants them."""
+        self._by_arguments: dict[Hashable, tuple[Plan, list[list[int]]]] = {}
+        """With each, the places of the inputs that each of its parts has to move."""
         self._by_needs: dict[Hashable, Plan] = {}
         self._last: Plan | None = None
 
@@ -59,14 +59,14 @@ class XlaProgram:
         sizes: Mapping[Symbol, int],
         timings: list[tuple[int, int]] | None = None,
     ) -> list[Buffer]:
-        layouts = _layouts_of(self._used(inputs))
+        layouts = list(map(getattr, self._used(inputs), repeat("layout"), repeat(None)))
         key = (self._numbers.key(sizes), *layouts)
         results: list[Buffer] = []
         try:
-            plan, is_placed = self._by_arguments.get(key) or self._plan(key, layouts, sizes)
+            plan, misplaced = self._by_arguments.get(key) or self._plan(key, layouts, sizes)
             self._last, start = plan, time.perf_counter_ns()
-            for part in plan.parts:
-                results += part.run(inputs, scalars, sizes, is_placed)
+            for part, places in zip(plan.parts, misplaced):
+                results += part.run(inputs, scalars, sizes, places)
         except jax.errors.JaxRuntimeError as error:
             raise _translated(error) from None
         if timings is not None:
@@ -93,7 +93,7 @@ class XlaProgram:
 
     def _plan(
         self, key: tuple[Any, ...], layouts: Sequence[Layout | None], symbols: Mapping[Symbol, int]
-    ) -> tuple[Plan, bool]:
+    ) -> tuple[Plan, list[list[int]]]:
         # Whether a whole value is on the host or on some devices makes no other program.
         inputs = {
             position: given
@@ -107,13 +107,10 @@ class XlaProgram:
             for part in plan.parts:
                 part.compilation.compile()
         found = dict(zip(self._parameters, layouts))
-        is_placed = all(
-            [found[position] for position in each.positions] == each.input_layouts
-            for each in [part.compilation for part in plan.parts]
-        )
+        misplaced = [part.misplaced(found) for part in plan.parts]
         _keep(self._by_needs, needs, plan)
-        _keep(self._by_arguments, key, (plan, is_placed))
-        return plan, is_placed
+        _keep(self._by_arguments, key, (plan, misplaced))
+        return plan, misplaced
 
     def _cut(self, inputs: Mapping[int, Layout], symbols: Mapping[Symbol, int]) -> Plan:
         places = partitioning.places_in(self._graph, inputs)
@@ -148,22 +145,23 @@ class Part:
         self._sent: list[tuple[bytes, Any]] = [(b"", None)] * len(compilation.numbers.types())
         """The last numbers, which are often the next, and their arrays on the devices."""
 
+    def misplaced(self, layouts: Mapping[int, Layout | None]) -> list[int]:
+        """The places of its inputs that are not where it wants them."""
+        wanted = zip(self.compilation.positions, self.compilation.input_layouts)
+        return [place for place, (k, layout) in enumerate(wanted) if layouts[k] is not layout]
+
     def run(
         self,
         inputs: Sequence[Buffer],
         scalars: Sequence[float],
         symbols: Mapping[Symbol, int],
-        is_placed: bool,
+        misplaced: Sequence[int],
     ) -> list[XlaBuffer]:
         compilation = self.compilation
-        given: Sequence[Any] = self._given(inputs)
-        if not is_placed:
-            given = [
-                buffer if found is wanted else _placed(buffer, wanted, place in compilation.donated)
-                for place, (buffer, found, wanted) in enumerate(
-                    zip(given, _layouts_of(given), compilation.input_layouts)
-                )
-            ]
+        given: list[Any] = list(self._given(inputs))
+        for place in misplaced:
+            layout = compilation.input_layouts[place]
+            given[place] = _placed(given[place], layout, place in compilation.donated)
         arrays = list(map(_array_of, given))
         if self._sent:
             arrays += self._numbers(scalars, symbols)
@@ -214,10 +212,6 @@ def _keep(cache: dict[Hashable, Any], key: Hashable, value: object) -> None:
     for oldest in list(cache)[: 1 - MOST_COMPILATIONS]:
         cache.pop(oldest, None)
     cache[key] = value
-
-
-def _layouts_of(given: Sequence[Buffer]) -> list[Layout | None]:
-    return list(map(getattr, given, repeat("layout"), repeat(None)))
 
 
 @functools.cache
