@@ -58,7 +58,9 @@ def form_of(x: Tensor) -> object | None:
     return x._form
 
 
-def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bool:
+def _describe(
+    values: Iterable[Any], key: list[Any], tensors: list[Tensor], is_nested: bool = False
+) -> bool:
     """Add all that an operation can learn of some arguments to `key`, if that can be done."""
     for value in values:
         kind = type(value)
@@ -79,15 +81,12 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> b
             key += kind, start, stop, step
         elif (kind is tuple or kind is list) and len(value) <= MAX_ITEMS:
             # Only the outermost level is opened, so a list that holds itself does no harm.
-            if not (_is_flat(map(type, value)) and _describe(value, key, tensors)):
+            if is_nested or not _describe(value, key, tensors, True):
                 return False
             key += kind, len(value)
         else:
             return False
     return True
-
-
-_is_flat = frozenset({tuple, list}).isdisjoint
 
 
 def _stand_in(value: Any, made: list[Tensor]) -> Any:
