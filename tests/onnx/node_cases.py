@@ -20,12 +20,10 @@ import tarry as ty
 from tarry.onnx import backend
 
 RANDOM = re.compile("bernoulli|random|multinomial|training_dropout(?!_zero_ratio)")
-# These graphs spell out log(sum(exp(x))) in the input's dtype, where 1 + 3e-8 is 1, but their
-# stored answers are the operator's. ONNX's own evaluator misses them too, and is the oracle here.
-UNATTAINABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?")
-# Its stored answer rounds every step of a float16 softmax, and Tarry rounds once. Two elements end
-# two units in the last place apart, where the test's tolerance is about one.
-ROUNDED_OTHERWISE = "test_attention_4d_causal_fp16_expanded"
+# These graphs spell out log(sum(exp(x))), where the sum is 1 + 3e-8 in float32 or 1 + 8e-18 in
+# float64 and so rounds to 1. Their stored answers are the operator's, which neither ONNX Runtime
+# nor ONNX's own evaluator gives. That evaluator is the oracle here.
+UNATTAINABLE = re.compile(r"test_logsoftmax_small_log_probability_float(32|64)_.*_expanded.*")
 
 
 @functools.cache
@@ -76,14 +74,11 @@ def outcome_of(case):
             try:
                 _compare(expected, found, case)
             except AssertionError:
-                outcome = "differs"
-                if UNATTAINABLE.fullmatch(case.name):
-                    named = {port.name: x for port, x in zip(case.model.graph.input, inputs)}
-                    _compare(ReferenceEvaluator(case.model).run(None, named), found, case)
-                elif case.name == ROUNDED_OTHERWISE:
-                    np.testing.assert_array_max_ulp(found[0], expected[0], 2)
-                else:
+                if not UNATTAINABLE.fullmatch(case.name):
                     raise
+                outcome = "differs"
+                named = {port.name: x for port, x in zip(case.model.graph.input, inputs)}
+                _compare(ReferenceEvaluator(case.model).run(None, named), found, case)
     except ty.ModelError as error:
         if "not implemented" not in error.message:
             raise

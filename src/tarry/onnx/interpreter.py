@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import tarry as ty
 from tarry import Tensor
 from tarry.onnx import folding, functions, table
 from tarry.onnx.graph import Function, Functions, Graph, Node, Reference
+from tarry.onnx.precision import Unrounded
 from tarry.onnx.survey import Gaps, gaps_of
 from tarry.onnx.values import MALFORMED, Known, Operand, Unsupported, Value, tensor_of
 
@@ -31,7 +33,8 @@ class Run:
     """One pass over a model."""
 
     functions: Functions
-    gaps: Gaps = field(default_factory=Gaps)
+    gaps: Gaps
+    unrounded: Unrounded
     fixes_sizes: bool = False
     """Whether `Shape` gives plain numbers, so that all that depends on them is a constant."""
     checks_indices: bool = False
@@ -168,7 +171,8 @@ class Scope:
             return [folded]
         if found := table.find(node.domain, node.operator, node.opset):
             context = {"opset": found[1], "outputs": len(node.outputs), "scope": self}
-            return _call(found[0], inputs, attributes, context)
+            convert = functools.partial(_call, found[0], attributes=attributes, context=context)
+            return self.run.unrounded.through(node, convert, inputs)
         return self._inline(functions.body_for(node, inputs, attributes), inputs, attributes)
 
     def _inline(

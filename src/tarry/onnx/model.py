@@ -17,6 +17,7 @@ from tarry.onnx import files
 from tarry.onnx.graph import Functions, Graph, Port
 from tarry.onnx.inputs import Inputs, described
 from tarry.onnx.interpreter import Run
+from tarry.onnx.precision import Unrounded
 from tarry.onnx.reading import read_model
 from tarry.onnx.survey import Gaps, survey
 from tarry.onnx.values import Unsupported, Value, tensor_of
@@ -32,7 +33,7 @@ class Model:
 
     1. a program whose sizes are symbols, with guards on what it assumes of them;
     2. a program for those very sizes, if Python has to see what follows from them;
-    3. the graph itself, recorded anew, if a shape depends on the data.
+    3. the graph itself, recorded anew, if a shape depends on the data in a way that those miss.
     """
 
     def __init__(self, graph: Graph, functions: Functions, device: ty.Device) -> None:
@@ -79,9 +80,9 @@ class Model:
         try:
             return self._run(given)
         except ty.IndexingError:
-            # A program knows no nodes. Going through them one by one finds the one to name.
-            self._record(given, checks_indices=True)
-            raise
+            # A program knows no nodes. Going through them one by one finds the one to name, or
+            # that it lies in a branch which the program was wrong to assume.
+            return self._recorded(given, checks_indices=True)
 
     def _run(self, given: dict[str, Any]) -> Results:
         if self._general is not None and len(given) == len(self._inputs.free):
@@ -97,8 +98,15 @@ class Model:
                     return program(given)
             except ty.TraceError:
                 self._failures[names] = place + 1
+            except ty.ShapeError:
+                # No guard covers a size that the program measures. If the fault is not in what
+                # was assumed of one, the graph itself raises it again.
+                break
+        return self._recorded(given)
+
+    def _recorded(self, given: dict[str, Any], **manner: Any) -> Results:
         self._last = None
-        results = self._record(given)
+        results = self._record(given, **manner)
         ty.eval(results)
         return results
 
@@ -134,7 +142,8 @@ def _recorder(
     def record(given: Mapping[str, Any], **manner: Any) -> Results:
         with ty.options(device=device, promotion="standard", default_float=ty.float32):
             inputs = {name: _imported(value) for name, value in given.items()}
-            values = Run(functions, gaps.copy(), **manner).results(graph, inputs)
+            run = Run(functions, gaps.copy(), Unrounded(device), **manner)
+            values = run.results(graph, inputs)
             return {port.name: _result(each, port) for port, each in zip(graph.outputs, values)}
 
     return record

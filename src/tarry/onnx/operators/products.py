@@ -37,7 +37,9 @@ def gemm(
 ) -> Tensor:
     require_rank("B", b, 2)
     left, right = a.mT if transA and a.ndim > 1 else a, b.mT if transB else b
-    result = _scaled(widened(left) @ widened(right), alpha)
+    # A GPU's tensor cores need halves as they are, but a product that is yet to be scaled may not
+    # fit in one.
+    result = left @ right if alpha == 1 else _scaled(widened(left) @ widened(right), alpha)
     if c is not None and beta != 0:
         result = result + ty.broadcast_to(_scaled(widened(c), beta), result.shape)
     return converted(result, a.dtype)
