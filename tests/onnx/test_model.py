@@ -149,6 +149,36 @@ def test_a_size_of_zero_means_to_reshape_that_the_axis_is_kept(tmp_path):
         assert_agrees(ours, model, x=floats(3, 4), like=floats(count))
 
 
+@pytest.mark.parametrize(("last", "shape"), [(-1, (3, 4)), (0, (3, 0))])
+def test_a_size_that_is_worked_out_to_be_zero_keeps_the_axis_too(last, shape, tmp_path):
+    text = """g (float[a, b] x, float[n] like) => (float[?, ?] y) {
+        n = Shape(like) less = Sub(n, one) to = Concat<axis = 0>(less, last) y = Reshape(x, to)
+    }"""
+    model = parsed(text, one=[1], last=[last])
+    ours = loaded(model, tmp_path, device="reference")
+    for count in (1, 4, 1):
+        assert_agrees(ours, model, x=floats(*shape), like=floats(count))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Squeeze(found)",
+        "wide = Concat<axis = 0>(found, found) y = LogSoftmax(wide)",
+        """n = Size(found) is_empty = Equal(n, zero) y = If(is_empty) <
+            then_branch = t () => (r) { r = Neg(x) },
+            else_branch = f () => (r) { r = Gather(found, zero) }
+        >""",
+    ],
+)
+def test_a_count_that_the_data_decides_may_be_zero_or_one(nodes, tmp_path):
+    text = "g (float[3] x) => (y) { flags = Cast<to = 9>(x) found = Compress(x, flags) "
+    model = parsed(text + nodes + "}", zero=0)
+    ours = loaded(model, tmp_path, device="reference")
+    for x in ([1, 2, 3], [0, 0, 0], [0, 5, 0], [4, 0, 6]):
+        assert_agrees(ours, model, x=np.float32(x))
+
+
 def test_an_input_of_no_declared_rank(tmp_path):
     model = parsed("g (float[] x) => (float[] y) { y = Transpose(x) }")
     ours = loaded(model, tmp_path)

@@ -89,6 +89,13 @@ def test_scatters_fold_every_update_for_a_place(on, reduction, expected):
     assert_same(found, expected)
 
 
+def test_an_empty_tuple_of_indices_names_the_whole_tensor():
+    x, nothing = np.float32([1, 2, 3]), np.zeros((2, 0), np.int64)
+    assert run("GatherND", 13, x, nothing).tolist() == [[1, 2, 3]] * 2
+    assert run("GatherND", 13, x[:2], nothing[:, None], batch_dims=1).tolist() == [[1], [2]]
+    assert run("ScatterND", 18, x, nothing, np.stack([x, x]), reduction="add").tolist() == [3, 6, 9]
+
+
 def test_an_index_out_of_range_is_an_error():
     x, indices = np.float32([1, 2]), np.int64([2])
     with pytest.raises(ty.IndexingError, match="Gather"):

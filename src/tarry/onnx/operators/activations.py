@@ -8,7 +8,7 @@ from typing import Literal
 
 import tarry as ty
 from tarry import Tensor
-from tarry.onnx.operators.common import axis_of, converted, is_always, positions, widened
+from tarry.onnx.operators.common import axis_of, converted, positions, widened
 from tarry.onnx.table import operator
 from tarry.onnx.values import Unsupported
 
@@ -104,7 +104,7 @@ def shrink(x: Tensor, /, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     """The peak's own 1 is left out of the sum, so a probability near 1 keeps its tiny logarithm."""
-    if is_always(x.shape[axis], 0):
+    if x.shape[axis] == 0:
         return x
     shifted = widened(x) - ty.max(x, axis=axis, keepdims=True)
     peaks = converted(shifted == 0, shifted.dtype)
@@ -114,7 +114,7 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    if is_always(x.shape[axis], 0):
+    if x.shape[axis] == 0:
         return x
     best = ty.argmax(x, axis=axis, keepdims=True)
     return converted(positions(x.shape[axis], axis, x.ndim) == best, x.dtype)

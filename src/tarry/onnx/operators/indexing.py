@@ -40,6 +40,13 @@ def _element_key(x: Tensor, indices: Tensor, axis: int) -> Key:
     )
 
 
+def _with_a_first_index(x: Tensor, indices: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
+    """An empty tuple names the whole tensor, which is the only element of a new axis."""
+    if indices.shape[-1] != 0:
+        return x, indices
+    return ty.expand_dims(x, axis=axis), ty.zeros((*indices.shape[:-1], 1), ty.int64)
+
+
 def _tuple_key(indices: Tensor, batch_dims: int = 0) -> Key:
     axis_of(batch_dims, indices.ndim)
     batches = [positions(indices.shape[k], k, indices.ndim - 1) for k in range(batch_dims)]
@@ -53,6 +60,7 @@ def gather_elements(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
 
 @operator("GatherND", 11, 29)
 def gather_tuples(x: Tensor, indices: Tensor, /, *, batch_dims: int = 0) -> Tensor:
+    x, indices = _with_a_first_index(x, indices, batch_dims)
     return x[_tuple_key(indices, batch_dims)]
 
 
@@ -121,11 +129,8 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, /, *, axis: int = 0) ->
 def scatter_tuples(
     x: Tensor, indices: Tensor, updates: Tensor, /, *, reduction: Reduction = "none"
 ) -> Tensor:
-    # An empty tuple names the whole tensor, which is the only element of a new axis.
-    key = _tuple_key(indices)
-    if not key:
-        return _scattered(x[None], (ty.zeros(indices.shape[:-1], ty.int64),), updates, reduction)[0]
-    return _scattered(x, key, updates, reduction)
+    whole, indices = _with_a_first_index(x, indices)
+    return ty.reshape(_scattered(whole, _tuple_key(indices), updates, reduction), x.shape)
 
 
 @operator("TensorScatter", 24, 24)

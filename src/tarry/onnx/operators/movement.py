@@ -26,11 +26,15 @@ _ENDLESS = 1 << 62
 @operator("Reshape", 5, 25)
 def reshape(x: Tensor, shape: list[int], /, *, allowzero: int = 0) -> Tensor:
     if not allowzero:
-        shape = [
-            x.shape[axis_of(axis, x.ndim)] if is_always(size, 0) else size
-            for axis, size in enumerate(shape)
-        ]
+        shape = [_kept_if_zero(size, x, axis) for axis, size in enumerate(shape)]
     return ty.reshape(x, shape)
+
+
+def _kept_if_zero(size: int, x: Tensor, axis: int) -> int:
+    """A size of 0 stands for that of the same axis of `x`, even if it was worked out."""
+    if axis < x.ndim and is_always(size - x.shape[axis], 0):
+        return size
+    return x.shape[axis_of(axis, x.ndim)] if size == 0 else size
 
 
 @operator("Flatten", 1, 25)
