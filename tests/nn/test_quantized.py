@@ -118,11 +118,11 @@ def test_a_half_precision_layer_keeps_its_dtype():
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_floats_are_never_built(format, rows):
-    weight = normal(4096, 512)
+    weight = normal(4096, 1024)
     layer = linear(weight)
     before = ty.metrics()
     with ty.options(threads=1):  # Each thread has scratch memory, whatever the weights are.
-        nn.quantize(layer, format)(normal(rows, 512)).eval()
+        nn.quantize(layer, format)(normal(rows, 1024)).eval()
     assert (ty.metrics() - before).bytes_allocated < weight.nbytes * 0.6
 
 

@@ -37,6 +37,8 @@ from tarry.schedule.kernel import (
 LARGEST_BODY = 256
 # Independent sums that keep two four-cycle adders busy.
 CHAINS = 8
+# Places of a convolution that take each weight from one load.
+NEIGHBOURS = 4
 # A fold this short may be unrolled whole, so that an outer loop can take the lanes.
 SHORT_FOLD = 16
 # Times that a fold's lanes are shuffled and combined to leave one.
@@ -175,7 +177,7 @@ def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
     candidates = [
         loop
         for fold in folds
-        for loop in (fold.loops[-1:] if _has_blocks(fold) else fold.loops)
+        for loop in (fold.loops[-1:] if _has_blocks(fold) or _is_large_window(fold) else fold.loops)
         if is_short(loop, fold_limit)
     ]
     candidates += [
@@ -203,6 +205,11 @@ def _has_blocks(fold: Fold) -> bool:
         isinstance(term, Load) and last not in term.variables and term.variables & set(outer)
         for term in in_order(fold.operands)
     )
+
+
+def _is_large_window(fold: Fold) -> bool:
+    """Unrolled whole, it would leave no room for the neighbouring places that share its weights."""
+    return fold.is_convolution and trips(fold.loops) > SHORT_FOLD
 
 
 def _is_one_stream(fold: Fold) -> bool:
@@ -361,12 +368,18 @@ class Nest:
         if inner := [child for child in self._children[loop] if child in self._folds]:
             fold = self._folds[inner[0]]
             chains = trips(fold.variables & self._unrolled) * len(fold.operands)
-            if self._body_size(inner[0]) < 24:
+            parent = self._parents[loop] if loop is self._innermost else None
+            if parent is not None and fold.is_convolution and self._may_copy(parent, fold):
+                self.layouts[parent] = layout_of(parent, 1, self._copies(parent, NEIGHBOURS))
+            elif self._body_size(inner[0]) < 24:
                 copies = self._copies(loop, CHAINS // chains, lanes)
         elif (across := self._transposed(loop)) is not None:
             self.layouts[across] = layout_of(across, 1, lanes)
             self.squares = (across, loop)
         self.layouts[loop] = layout_of(loop, lanes, copies)
+
+    def _may_copy(self, loop: Variable, fold: Fold) -> bool:
+        return loop not in self._fixed and _shares(fold, loop)
 
     def _lay_out_fold(self, loop: Variable) -> None:
         fold, lanes = self._folds[loop], self._lanes
