@@ -32,6 +32,8 @@ ROUNDS = 5
 ROUND_SECONDS = 0.02
 COPIED_BYTES, SMALL_COPIED_BYTES = 1 << 29, 1 << 16
 SECONDS = 400
+# NVRTC keeps what it has compiled in the driver's cache, which is the last of these.
+CACHES = "TARRY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 
 
 @dataclass
@@ -140,6 +142,13 @@ def _headline(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
+def _in_brief(workload: Report) -> str:
+    """So that the log has the figures even if the process is killed."""
+    times = [f"{name} {figure(x['median'], 1e6)} us" for name, x in workload["measured"].items()]
+    problems = [f"{name} {problem['kind']}" for name, problem in workload["problems"].items()]
+    return f"{workload['name']}: {', '.join(times + problems)}"
+
+
 def run(
     selected: Iterable[str], names: Iterable[str], rounds: int, seconds: int, is_small: bool
 ) -> Report:
@@ -151,17 +160,25 @@ def run(
         except Exception as error:
             failures.append(f"{name} does not start on this GPU: {_headline(error)}")
     bandwidth = copy_bandwidth(SMALL_COPIED_BYTES if is_small else COPIED_BYTES, rounds)
-    for name in dict.fromkeys(selected):
-        if (elapsed := time.perf_counter() - start) > seconds:
-            failures.append(f"{name} was not run: the {seconds} seconds were used up")
-            continue
-        report.progress.print(f"{elapsed:4.0f} s: timing {name}")
-        results.append({"name": name} | measure(workloads[name], libraries, rounds))
-        failures += [
-            f"{name} in {library}: {problem['reason']}"
-            for library, problem in results[-1]["problems"].items()
-            if library in OURS
-        ]
+    waiting, reason = list(dict.fromkeys(selected)), f"the {seconds} seconds were used up"
+    try:
+        while waiting and time.perf_counter() - start < seconds:
+            found = {"name": waiting[0]} | measure(workloads[waiting[0]], libraries, rounds)
+            results.append(found)
+            del waiting[0]
+            report.progress.print(f"{time.perf_counter() - start:4.0f} s: {_in_brief(found)}")
+            failures += [
+                f"{found['name']} in {library}: {problem['reason']}"
+                for library, problem in found["problems"].items()
+                if library in OURS
+            ]
+            the_gpu().wait()
+    except KeyboardInterrupt:
+        reason = "it was interrupted"
+    except ty.EvaluationError:
+        reason = "a kernel has failed, and CUDA needs a new process"
+    if waiting:
+        failures.append(f"{reason}. To run the rest: --workloads {' '.join(waiting)}")
     return {
         "gpu": the_gpu().facts.name,
         "copy_bandwidth": bandwidth,
@@ -231,7 +248,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def on_cold_caches() -> Report:
         with scratch_folder() as folder:
-            os.environ.update(TARRY_CACHE_DIR=str(folder), TORCHINDUCTOR_CACHE_DIR=str(folder))
+            os.environ.update(dict.fromkeys(CACHES, str(folder)))
             try:
                 the_gpu()
             except ty.DeviceError as error:

@@ -1,8 +1,11 @@
 import compileall
+import itertools
 import json
 import os
+import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +53,25 @@ def test_the_command_reports_every_library(gpu, tmp_path, capsys, monkeypatch): 
 
 
 @needs_emulator
+@pytest.mark.parametrize("mishap", ["interrupted", "a kernel has failed"])
+def test_a_run_that_is_cut_short_reports_what_it_has(mishap, gpu, monkeypatch):  # noqa: F811
+    def measure(*arguments, original=benchmark.measure):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        found = original(*arguments)
+        if mishap != "interrupted":
+            gpu.inject("cuStreamSynchronize", "ILLEGAL_ADDRESS")
+        return found
+
+    calls = itertools.count(1)
+    monkeypatch.setattr(benchmark, "measure", measure)
+    found = benchmark.run(["matmul", "softmax", "mlp"], [COMPILED], 1, 100, is_small=True)
+    assert [each["name"] for each in found["workloads"]] == ["matmul"]
+    (failure,) = found["failures"]
+    assert mishap in failure and failure.endswith("--workloads softmax mlp")
+
+
+@needs_emulator
 def test_a_round_ends_only_when_the_gpu_has_done_its_work(gpu):  # noqa: F811
     workload, library = gpu_workloads.SMALL["softmax"], gpu_libraries.TarryCompiled()
     run, placed = library.prepare(workload.program), list(map(library.place, workload.inputs()))
@@ -89,6 +111,18 @@ def test_the_peers_code_runs_with_the_cpu_in_place_of_a_gpu(name, monkeypatch):
     libraries = {name: gpu_libraries.LIBRARIES[name]()}
     for workload in ("adam_step", "rms_norm_bf16"):
         assert not benchmark.measure(gpu_workloads.SMALL[workload], libraries, 1)["problems"]
+
+
+def test_a_command_that_is_out_of_time_still_gets_to_report(tmp_path):
+    script = runpy.run_path(str(CHECKOUT / "scripts" / "check_gpu.py"))
+    slow = "import time\ntry: print('ready', flush=True); time.sleep(99)\nfinally: print('summary')"
+    with script["started"](
+        {"slow": [sys.executable, "-c", slow]}, tmp_path, os.environ
+    ) as processes:
+        while "ready" not in (tmp_path / "slow.log").read_text():
+            time.sleep(0.01)
+        assert script["outcomes_of"](processes, deadline=0) == {"slow": "OUT OF TIME"}
+    assert "summary\n" in (tmp_path / "slow.log").read_text()
 
 
 def test_make_gpu_stops_at_once_without_one(tmp_path):
