@@ -45,6 +45,19 @@ def test_batches_and_views_are_read_in_place(watcher, function, shapes):
     assert watcher.kinds == ALONE
 
 
+def test_an_extent_whose_bounds_allow_it_to_be_negative(watcher):
+    def function(a, b):
+        return a @ b[1:, 16:80].T
+
+    m, k, n = map(ty.Dim, "mkn")
+    infos = [ty.InputInfo(shape, ty.float32) for shape in [(m, k), (k, n)]]
+    compiled = ty.compile(function, args=infos)
+    assert watcher.kinds[-1] == "ProductStep"
+    for shapes in [[(33, 64), (64, 96)], [(2, 4), (4, 20)], [(2, 0), (0, 9)]]:
+        arrays = whole_numbers(*shapes)
+        assert_close(compiled(*map(ty.asarray, arrays)).numpy(), function(*arrays))
+
+
 @pytest.mark.parametrize("is_turned", [False, True])
 def test_a_product_is_written_straight_into_a_slice(watcher, is_turned):
     def update(a, b, c):

@@ -285,12 +285,14 @@ def _matrix(term: Term, axes: Axes) -> _Matrix | None:
     offset, strides = term.index, []
     for loops in axes:
         stride = term.stride(loops[-1]) if loops else 0
-        if stride is None or symbols_that_vary(stride) or not sizes.at_most(0, stride):
+        if stride is None or symbols_that_vary(stride):
             return None
         offset -= stride * flatten_loops(loops)
         strides.append(stride)
     batch, down, across = strides
-    if symbols_that_vary(offset):
+    # No extent is negative, even where its bounds cannot show that.
+    floors = 0, points(axes[1]) * points(axes[2])
+    if symbols_that_vary(offset) or not any(sizes.at_most(floor, batch) for floor in floors):
         return None
     if across == 1 and sizes.at_most(points(axes[2]), down):
         return _Matrix(term.slot, term.dtype, offset, batch, down, False)
