@@ -3,13 +3,11 @@
 import re
 
 import pytest
-from cuda.bindings import nvrtc
 
 import tarry as ty
 from tarry import nn
 from tarry.backends.cuda.attention import IN_FLIGHT
-from tarry.backends.cuda.nvrtc import flags
-from tests.support.gpu.nvrtc import ARCHITECTURE
+from tests.support.gpu.programs import compiled
 
 
 def quantised(x, codes, scales):
@@ -46,18 +44,6 @@ CASES = {
 }
 
 
-def report_and_ptx(source):
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    given = [flag.encode() for flag in (*flags(ARCHITECTURE), "--ptxas-options=-v")]
-    assert not nvrtc.nvrtcCompileProgram(program, len(given), given)[0]
-    texts = []
-    for part in ("ProgramLog", "PTX"):
-        texts.append(bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1]))
-        getattr(nvrtc, f"nvrtcGet{part}")(program, texts[-1])
-    nvrtc.nvrtcDestroyProgram(program)
-    return [text.decode() for text in texts]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_nothing_is_spilled_and_weights_come_in_vectors(watcher, name):
@@ -65,9 +51,9 @@ def test_nothing_is_spilled_and_weights_come_in_vectors(watcher, name):
     ty.compile(lambda *each: function(*each), args=[ty.InputInfo(*each) for each in inputs])
     step = watcher.steps[watcher.kinds.index(kind)]
     for plan in step.plans:
-        report, ptx = report_and_ptx(plan.source())
+        ptx, figures = compiled(plan.source())
         assert ".local" not in ptx
-        assert "0 bytes stack frame, 0 bytes spill stores" in report
+        assert figures["spill"] == figures["stack"] == 0
         vectors = len(re.findall(r"ld\.global\.(v4\..32|v2\..64)", ptx))
         if kind == "Gemv":
             assert vectors == step.design.rounds(step.design.lanes) * step.design.team_columns

@@ -81,6 +81,15 @@ def test_transposed_operands_go_through_tiles(shape, dtype):
     assert strategies(check(program, *arrays, donate=True)) == ["Tiles"]
 
 
+@slow
+def test_a_kernel_may_have_more_than_4_kib_of_parameters():
+    made = check(
+        lambda x: tuple(x * (k + 0.5) for k in range(260)), *whole_numbers(9), with_nvrtc=True
+    )
+    (call,) = calls_of(made)
+    assert len(call.addresses) + len(call.scalars) > 512
+
+
 def test_new_sizes_offsets_and_scalars_reuse_the_code():
     def sources(program, shapes):
         return {call.plan for shape in shapes for call in calls_of(plan(program, shape))}

@@ -48,6 +48,13 @@ def test_a_line_that_cannot_be_split_has_64_bit_indices():
     assert all(map(is_wide, calls_of(made)))
 
 
+def test_a_short_fold_may_lie_within_the_blocks_of_another():
+    def program(x, w):
+        return ty.sum(x[:, :, :3] * ty.max(w, axis=1)[:, None, None], axis=(1, 2))
+
+    check(program, *whole_numbers((40, 3, 200), (40, 6)), target=LOW)
+
+
 def test_symbolic_sizes_split_when_they_grow():
     rows = Symbol("rows", hint=4)
     graph = Graph.of([total(build.parameter(0, (rows, 40), float32), (1,))])
@@ -85,3 +92,9 @@ def test_a_size_beyond_any_memory_is_not_split_without_end():
     graph = Graph.of([build.elementwise(primitives.NEGATE, huge((1 << 42,)))])
     (call,) = calls_of(plan_program(graph, frozenset(), True, Target()))
     assert is_wide(call)
+
+
+def test_more_blocks_than_a_grid_has_is_an_error():
+    graph = Graph.of([build.elementwise(primitives.NEGATE, huge((1 << 44,)))])
+    with pytest.raises(ty.EvaluationError, match="blocks of threads"):
+        calls_of(plan_program(graph, frozenset(), True, Target()))

@@ -18,7 +18,7 @@ from tarry.backends.cuda.contractions import among, loads_in, points, products_o
 from tarry.backends.cuda.designs import Design, DesignedStep, remainders_of
 from tarry.backends.cuda.softmax_chain import Attention
 from tarry.backends.cuda.steps import VECTOR_BYTES, WARP, Step, Target
-from tarry.backends.cuda.strategy import ceil_power
+from tarry.backends.cuda.strategy import ceil_divide, ceil_power
 from tarry.backends.cuda.writer import Registers, Shared, Writer
 from tarry.codegen.builder import Value
 from tarry.core import sizes
@@ -117,8 +117,8 @@ class OneQuery(Design):
         sides = self.keys, self.values
         each = max(max(side.lanes, ceil_power(side.width) // WARP) for side in sides)
         most = min(8, REGISTERS * 32 // (each * self.found.fold.dtype.bits))
-        tiles = max(1, -(-trips(self.queries) // most))
-        return max(1, -(-trips(self.queries) // tiles))
+        tiles = max(1, ceil_divide(trips(self.queries), most))
+        return max(1, ceil_divide(trips(self.queries), tiles))
 
     @cached_property
     def grid(self) -> tuple[Size, ...]:
@@ -146,7 +146,7 @@ class _Teams:
         self.lanes = side.lanes if in_vectors else 1
         self.vectors = side.width // self.lanes
         self.size = min(WARP, ceil_power(self.vectors))
-        self.rounds = -(-self.vectors // self.size)
+        self.rounds = ceil_divide(self.vectors, self.size)
         self.at_once = min(self.size, max(1, IN_FLIGHT // ceil_power(self.rounds)))
         self.lane = writer.thread % self.size
 
@@ -172,11 +172,8 @@ class _Teams:
 class _Code:
     def __init__(self, design: OneQuery, writer: Writer, in_vectors: bool) -> None:
         self.design, self.found, self.writer, self.code = design, design.found, writer, writer.code
-        self.dtype, (self.key,), self.height = (
-            self.found.fold.dtype,
-            self.found.fold.loops,
-            design.height,
-        )
+        self.dtype, (self.key,) = self.found.fold.dtype, self.found.fold.loops
+        self.height = design.height
         batch, self.share, tile = writer.block_digits(*design.grid)
         writer.place(design.batch, batch)
         writer.place((design.share,), self.share)
@@ -189,7 +186,7 @@ class _Code:
             for teams in (self.keys, self.values)
         )
         # Each warp keeps the running softmax of every fourth query.
-        self.warp, self.turns = writer.thread / WARP, -(-self.height // WARPS)
+        self.warp, self.turns = writer.thread / WARP, ceil_divide(self.height, WARPS)
         self.peaks, self.totals = (Registers(self.code, self.dtype, self.turns) for _ in range(2))
         self.weights = Shared(self.code, self.dtype, self.height, THREADS)
         self.rescales = Shared(self.code, self.dtype, self.height)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from tarry.backends.cuda.contractions import (
-    applies,
-)
+from tarry.backends.cuda.contractions import applies
 from tarry.backends.cuda.indices import linear
 from tarry.codegen.builder import Value
 from tarry.core import sizes

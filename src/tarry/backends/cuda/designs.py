@@ -4,49 +4,21 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import ClassVar, NamedTuple, cast
+from typing import ClassVar
 
 from tarry.backends.cuda import splitting
-from tarry.backends.cuda.generated import Source
-from tarry.backends.cuda.indices import Signature, inverse_of, linear
-from tarry.backends.cuda.steps import Address, Call, Plan, Target
+from tarry.backends.cuda.binding import Evaluator, Grid, Written, evaluator
+from tarry.backends.cuda.indices import linear
+from tarry.backends.cuda.steps import Call, Plan, Target
 from tarry.backends.cuda.writer import Writer
 from tarry.core import sizes
 from tarry.core.dtypes import DType, int32, int64
-from tarry.core.errors import EvaluationError
 from tarry.core.sizes import Size, Symbol, Variable
 from tarry.schedule.kernel import Kernel, Load
 from tarry.schedule.launch import Launch
-
-LARGEST_GRID = (1 << 31) - 1
-
-
-Evaluator = Callable[[Mapping[Symbol, int]], Sequence[int]]
-
-
-@lru_cache(maxsize=1024)
-def _evaluator(wanted: tuple[Size, ...], inverted: tuple[int, ...] = ()) -> Evaluator:
-    """A decoder's layers want the same sizes for each token, so all but the first look them up."""
-    symbols = list({symbol: None for size in wanted for symbol in sizes.symbols_of(size)})
-    evaluate = sizes.evaluator(wanted, symbols) if symbols else lambda: cast("tuple[int]", wanted)
-
-    @lru_cache(maxsize=1)
-    def results(*given: int) -> Sequence[int]:
-        return tuple(inverse_of(x) if k in inverted else x for k, x in enumerate(evaluate(*given)))
-
-    return lambda values: results(*[values[symbol] for symbol in symbols])
-
-
-class Written(NamedTuple):
-    plan: Source
-    signature: Signature
-    offsets: Evaluator
-    numbers: Evaluator
-    """The count of blocks, and then the kernel's numbers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +47,11 @@ class Design(ABC):
 
     @cached_property
     def _measures(self) -> Evaluator:
-        return _evaluator((self.blocks, *self.remainders))
+        return evaluator((self.blocks, *self.remainders))
 
     @cached_property
     def _reaches(self) -> Evaluator:
-        return _evaluator(tuple(self.reaches))
+        return evaluator(tuple(self.reaches))
 
     @cached_property
     def hints(self) -> dict[Symbol, int]:
@@ -95,6 +67,9 @@ class Design(ABC):
         blocks, *remainders = self._measures(values)
         in_vectors = bool(remainders) and not any(remainders)
         return written(self, self.index_dtype(values, target), in_vectors) if blocks else None
+
+    def grid_at(self, values: Mapping[Symbol, int]) -> Grid:
+        return Grid(self._measures(values)[0], self.threads)
 
 
 def remainders_of(loads: Iterable[Load], loop: Variable, lanes: int) -> list[Size]:
@@ -116,49 +91,7 @@ def _remainder(size: Size, divisor: int) -> Size:
 def written(design: Design, index_dtype: DType, in_vectors: bool) -> Written:
     writer = Writer(index_dtype)
     design.write(writer, in_vectors)
-    pointers, _, numbers = signature = writer.indices.signature
-    inverted = tuple(k for k, number in enumerate(numbers, 1) if number.is_inverted)
-    return Written(
-        Source(writer.source(design.threads)),
-        signature,
-        _evaluator(tuple(pointer.offset for pointer in pointers)),
-        _evaluator((design.blocks, *(number.size for number in numbers)), inverted),
-    )
-
-
-def extended(values: Mapping[Symbol, int], own: dict[Symbol, int]) -> Mapping[Symbol, int]:
-    """Not a copy: the runtime watches which of `values` a step looks up."""
-    return ChainMap(own, cast("dict[Symbol, int]", values))
-
-
-def bind(
-    code: Written,
-    design: Design,
-    launch: Launch,
-    values: Mapping[Symbol, int],
-    extra: Sequence[Address] = (),
-) -> Call:
-    """The call of `code`. Slots -1, -2 and so on stand for the addresses in `extra`."""
-    blocks, *numbers = code.numbers(values)
-    if blocks > LARGEST_GRID:
-        raise EvaluationError(
-            f"this operation needs {blocks:,} blocks of threads, and a GPU runs at most "
-            f"{LARGEST_GRID:,}: apply it to slices"
-        )
-    pointers, scalars, _ = code.signature
-    addresses = tuple(
-        extra[~slot] if slot < 0 else Address(launch.arrays[slot], offset)
-        for (slot, _), offset in zip(pointers, code.offsets(values))
-    )
-    return Call(
-        code.plan,
-        (blocks, 1, 1),
-        (design.threads, 1, 1),
-        0,
-        addresses,
-        tuple(launch.scalars[slot] for slot in scalars),
-        tuple(numbers),
-    )
+    return Written.by(writer, design.threads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,4 +111,4 @@ class DesignedStep:
 
     def calls(self, values: Mapping[Symbol, int]) -> Sequence[Call]:
         code = self.design.code(values, self.target)
-        return [] if code is None else [bind(code, self.design, self.launch, values)]
+        return [] if code is None else [code.call(self.launch, values, self.design.grid_at(values))]

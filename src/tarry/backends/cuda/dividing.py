@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tarry.backends.cuda import scans
+from tarry.backends.cuda.contractions import digits, points
 from tarry.backends.cuda.steps import WARP, Target
 from tarry.backends.cuda.strategy import floor_power, substituted
 from tarry.backends.cuda.teams import ENOUGH_THREADS, across, is_shared
@@ -145,14 +146,14 @@ class _Divider:
         else:
             loops = outer
             values = [Result(each.dtype, (stage,), k) for k, each in enumerate(stage.operands)]
-        slots = self.new_slots(_points(loops), values)
+        slots = self.new_slots(points(loops), values)
         stores = (Store(slot, flatten_loops(loops), each) for slot, each in zip(slots, values))
 
         def rule(original: Term, term: Term) -> Term:
             if original.operands[:1] != (stage,):
                 return term
             if isinstance(term, Read):
-                index = flatten_loops(outer) * _points(stage.loops) + term.index
+                index = flatten_loops(outer) * points(stage.loops) + term.index
                 return Load(term.dtype, term.operands[1:], index, term.lookups, slots[0])
             assert isinstance(term, Result)
             return Load(term.dtype, (), flatten_loops(outer), (), slots[term.accumulator])
@@ -160,7 +161,7 @@ class _Divider:
         return [Kernel(loops, tuple(stores)), kernel.with_terms(rule)]
 
     def may_cut(self, fold: Fold) -> bool:
-        if fold.loops in self.of_partials and not isinstance(_points(fold.loops), int):
+        if fold.loops in self.of_partials and not isinstance(points(fold.loops), int):
             # However often a symbolic length is divided, it is never taken to be less than this.
             return trips(fold.loops) > SMALLEST_TYPICAL
         # Every block would repeat a stage that does not depend on the fold's loops.
@@ -185,8 +186,8 @@ class _Divider:
         block = min(block, 16 * supply.longest)
         is_open_ended = (
             fold.loops not in self.of_partials
-            and sizes.bounds(_points(fold.loops))[1] > estimates.LONGEST_FOLD
-            and sizes.bounds(_points(tuple(fold.variables)))[1] < estimates.SHORT_AXIS
+            and sizes.bounds(points(fold.loops))[1] > estimates.LONGEST_FOLD
+            and sizes.bounds(points(tuple(fold.variables)))[1] < estimates.SHORT_AXIS
         )
         is_starved = rows < supply.enough_rows and length * nested > supply.longest
         is_needed = is_starved or length > 256 * supply.longest
@@ -222,7 +223,7 @@ class _Divider:
         after = tuple(each for each in kernel.loops if _span(place, (each,)) <= own)
         others = tuple(each for each in kernel.loops if each not in after)
         loops = (*others, block, *after)
-        index, count = flatten_loops(loops), _points(loops)
+        index, count = flatten_loops(loops), points(loops)
         totals, running = self.new_slots(count, [scan, scan])
 
         def at(index: Size, slot: int) -> Term:
@@ -242,10 +243,6 @@ class _Divider:
         third = Kernel(loops, (Store(store.slot, sizes.substitute(store.index, moved), rest),))
         self.blocked.add((within,))
         return [first, second, third]
-
-
-def _points(loops: Loops) -> Size:
-    return sizes.product(loop.extent for loop in loops)
 
 
 def _span(place: Indexed, loops: Loops) -> int:
@@ -287,14 +284,10 @@ def _evaluations(read: Read, kernel: Kernel) -> int:
 
 
 def _inlined(kernel: Kernel, table: Table) -> Kernel:
-    extents = tuple(loop.extent for loop in table.loops)
-
     def rule(original: Term, term: Term) -> Term:
         if not isinstance(original, Read) or original.operands[0] is not table:
             return term
-        digits = [original.index // stride for stride in sizes.row_major_strides(extents)]
-        digits[1:] = [digit % extent for digit, extent in zip(digits[1:], extents[1:])]
-        return substituted(table.operands, dict(zip(table.loops, digits)))[0]
+        return substituted(table.operands, digits(original.index, table.loops))[0]
 
     return kernel.with_terms(rule)
 

@@ -13,17 +13,11 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from tarry.backends.cuda import accesses
-from tarry.backends.cuda.contractions import (
-    Contraction,
-    loads_in,
-    only_fold,
-    points,
-    products_of,
-)
+from tarry.backends.cuda.contractions import Contraction, loads_in, only_fold, points, products_of
 from tarry.backends.cuda.decoding import decoded, steady_parts, unscaled, widened_codes
 from tarry.backends.cuda.designs import Design, DesignedStep, remainders_of
 from tarry.backends.cuda.steps import VECTOR_BYTES, WARP, Step, Target
-from tarry.backends.cuda.strategy import ceil_power, floor_power
+from tarry.backends.cuda.strategy import ceil_divide, ceil_power, floor_power
 from tarry.backends.cuda.writer import Registers, Shared, Writer
 from tarry.codegen.builder import Value
 from tarry.core import sizes
@@ -87,10 +81,8 @@ def _design(kernel: Kernel) -> Gemv | None:
             return None
         parts.append(_Part(found.left, found.right, bulk))
         roles.append(found)
-    if (
-        len({(each.rows, each.columns, part.bulk.dtype.bits) for each, part in zip(roles, parts)})
-        > 1
-    ):
+    shapes = {(role.rows, role.columns, part.bulk.dtype.bits) for role, part in zip(roles, parts)}
+    if len(shapes) > 1:
         return None
     design = Gemv(kernel, roles[0], tuple(parts))
     return design if design.is_worthwhile else None
@@ -144,8 +136,8 @@ class Gemv(Design):
     def tile_rows(self) -> int:
         room = SHARED_BYTES // self._staged_bytes(self.lanes)
         most = max(1, min(room, TILE_ROWS, 2 * TILE_ROWS // len(self.parts)))
-        tiles = -(-trips(self.found.rows) // most)
-        return -(-trips(self.found.rows) // tiles)
+        tiles = ceil_divide(trips(self.found.rows), most)
+        return ceil_divide(trips(self.found.rows), tiles)
 
     @cached_property
     def team_columns(self) -> int:
@@ -166,7 +158,7 @@ class Gemv(Design):
 
     def rounds(self, lanes: int) -> int:
         """Vectors of one row of weights that a lane takes between barriers."""
-        needed = -(-trips([self.depth]) // (lanes * self.team))
+        needed = ceil_divide(trips([self.depth]), lanes * self.team)
         room = SHARED_BYTES // (self._staged_bytes(lanes) * self.tile_rows)
         most = min(IN_FLIGHT // (self.team_columns * len(self.parts)), room, needed)
         return floor_power(most)
@@ -204,11 +196,8 @@ class _Held(NamedTuple):
 class _Code:
     def __init__(self, design: Gemv, writer: Writer, lanes: int) -> None:
         self.design, self.found, self.writer, self.lanes = design, design.found, writer, lanes
-        self.code, self.dtype, self.rounds = (
-            writer.code,
-            self.found.fold.dtype,
-            design.rounds(lanes),
-        )
+        self.code, self.dtype = writer.code, self.found.fold.dtype
+        self.rounds = design.rounds(lanes)
         batch, column_tile, row_tile = writer.block_digits(*design.grid)
         writer.place(self.found.batch, batch)
         team = column_tile * (THREADS // design.team) + writer.wide(writer.thread / design.team)
@@ -253,12 +242,10 @@ class _Code:
             if words is not None:
                 writer.compute(bulk.operands)
                 pointer, index = writer.address(bulk.slot, bulk, *writer.points(bulk))
-                first = (
-                    f"(uint32*)({pointer} + {(index >> 1 if bulk.dtype.is_packed else index).name})"
-                )
-                for number, word in enumerate(
-                    accesses.load_vector(self.code, first, index.like(0), uint32, 4)
-                ):
+                offset = index >> 1 if bulk.dtype.is_packed else index
+                first = f"(uint32*)({pointer} + {offset.name})"
+                loaded = accesses.load_vector(self.code, first, index.like(0), uint32, 4)
+                for number, word in enumerate(loaded):
                     words[turn, column, number] = word
         return held
 
@@ -267,7 +254,7 @@ class _Code:
         length = self.rounds * design.team * self.lanes
         with writer.unrolled(design.tile_rows, 1) as row:
             writer.place_within(self.found.rows, self.first_row + writer.wide(row))
-            with writer.unrolled(-(-length // THREADS), 8) as turn:
+            with writer.unrolled(ceil_divide(length, THREADS), 8) as turn:
                 at = turn * THREADS + writer.thread
                 writer.place_within(depth, start + writer.wide(at))
                 values = [writer.value(term) for term in self.staged]

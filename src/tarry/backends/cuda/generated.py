@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 from tarry.backends.cuda import splitting
+from tarry.backends.cuda.binding import Written, evaluator
 from tarry.backends.cuda.dividing import divide
 from tarry.backends.cuda.emitter import Emitter
-from tarry.backends.cuda.indices import Signature, inverse_of
 from tarry.backends.cuda.points import Points
 from tarry.backends.cuda.scans import Scans
 from tarry.backends.cuda.scatters import scatter_for
-from tarry.backends.cuda.steps import Address, Call, KernelStep, Plan, Target
+from tarry.backends.cuda.steps import Call, KernelStep, Plan, Target
 from tarry.backends.cuda.strategy import Layout, Strategy
 from tarry.backends.cuda.teams import teams_for
 from tarry.backends.cuda.tiles import tiles_for
@@ -25,21 +24,10 @@ from tarry.schedule.indexing import symbols_that_vary
 from tarry.schedule.kernel import Fold, Kernel, Scan
 from tarry.schedule.launch import Launch
 
-Evaluator = Callable[[Mapping[Symbol, int]], Sequence[int]]
-
 
 def generate(launch: Launch, target: Target) -> list[KernelStep]:
     """The steps may pass values to one another through arrays of their own."""
     return [Generated(each, target) for each in divide(launch, target)]
-
-
-class Source(NamedTuple):
-    """A plan that is its own code. Sizes are parameters, so other sizes give an equal plan."""
-
-    text: str
-
-    def source(self) -> str:
-        return self.text
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,21 +64,14 @@ def strategy_for(kernel: Kernel) -> Strategy:
     return scatter_for(kernel) or teams_for(kernel) or tiles_for(kernel) or Points(kernel)
 
 
-class _Code(NamedTuple):
-    plan: Source
-    signature: Signature
-    arguments: Evaluator
-    """The offsets of its pointers, and then its numbers."""
-
-
 class _Prepared:
     """What is worked out once for a kernel, whatever its arrays and the values of its sizes."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.strategy = kernel, strategy_for(kernel)
-        self._measures = _evaluator(self.strategy.measures)
-        self._reaches = _evaluator(splitting.reaches(kernel))
-        self._codes: dict[tuple[Layout, bool], _Code] = {}
+        self._measures = evaluator(tuple(self.strategy.measures))
+        self._reaches = evaluator(tuple(splitting.reaches(kernel)))
+        self._codes: dict[tuple[Layout, bool], Written] = {}
 
     @cached_property
     def symbols(self) -> set[Symbol]:
@@ -102,44 +83,17 @@ class _Prepared:
         return max(self._reaches(values))
 
     def calls(self, launch: Launch, values: Mapping[Symbol, int], is_wide: bool) -> list[Call]:
-        layout, (blocks, width, height) = self.strategy.arrange(*self._measures(values))
-        if blocks == 0:
+        layout, grid = self.strategy.arrange(*self._measures(values))
+        if grid.blocks == 0:
             return []
         if (layout, is_wide) not in self._codes:
             self._codes[layout, is_wide] = self._generate(layout, is_wide)
-        plan, (pointers, scalars, numbers), arguments = self._codes[layout, is_wide]
-        found = arguments(values)
-        call = Call(
-            plan,
-            (blocks, 1, 1),
-            (width, height, 1),
-            0,
-            tuple(Address(launch.arrays[each.slot], at) for each, at in zip(pointers, found)),
-            tuple(launch.scalars[slot] for slot in scalars),
-            tuple(
-                inverse_of(value) if number.is_inverted else value
-                for number, value in zip(numbers, found[len(pointers) :])
-            ),
-        )
-        return [call]
+        return [self._codes[layout, is_wide].call(launch, values, grid)]
 
-    def _generate(self, layout: Layout, is_wide: bool) -> _Code:
+    def _generate(self, layout: Layout, is_wide: bool) -> Written:
         emitter = Emitter(int64 if is_wide else int32)
         self.strategy.emit(emitter, layout)
-        signature = emitter.indices.signature
-        wanted = [each.offset for each in signature.pointers] + [n.size for n in signature.numbers]
-        return _Code(
-            Source(emitter.source(self.strategy.most_threads)), signature, _evaluator(wanted)
-        )
+        return Written.by(emitter, self.strategy.most_threads)
 
 
 _prepared = lru_cache(maxsize=1024)(_Prepared)
-
-
-def _evaluator(wanted: Sequence[Size]) -> Evaluator:
-    symbols = list({symbol: None for size in wanted for symbol in sizes.symbols_of(size)})
-    if not symbols:
-        known = [sizes.evaluate(size, {}) for size in wanted]
-        return lambda _: known
-    evaluate = sizes.evaluator(wanted, symbols)
-    return lambda values: evaluate(*[values[symbol] for symbol in symbols])

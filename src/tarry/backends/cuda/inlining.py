@@ -6,11 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tarry.backends.cuda.contractions import (
-    digits,
-    points,
-    substituted,
-)
+from tarry.backends.cuda.contractions import digits, points, substituted
 from tarry.core import sizes
 from tarry.core.sizes import Size
 from tarry.schedule.indexing import Lookup, flatten_loops, lookup, variable

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from tarry.backends.cuda.binding import Grid
 from tarry.backends.cuda.emitter import Emitter, points_of
 from tarry.backends.cuda.strategy import (
     IN_FLIGHT,
     SMALL,
     THREADS,
-    Grid,
     Layout,
     Strategy,
     built_in,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from itertools import accumulate
 
 from tarry.backends.cuda import warps
+from tarry.backends.cuda.binding import Grid
 from tarry.backends.cuda.emitter import Emitter, place_of, points_of
 from tarry.backends.cuda.steps import WARP
 from tarry.backends.cuda.strategy import (
     SMALL,
     THREADS,
-    Grid,
     Layout,
     Strategy,
     built_in,

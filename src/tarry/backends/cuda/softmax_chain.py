@@ -21,12 +21,7 @@ from tarry.backends.cuda.inlining import Uses, inlined
 from tarry.core.sizes import Variable
 from tarry.ir import combiners, primitives
 from tarry.ir.primitives import Primitive
-from tarry.schedule.kernel import (
-    Fold,
-    Kernel,
-    Stage,
-    Term,
-)
+from tarry.schedule.kernel import Fold, Kernel, Stage, Term
 from tarry.schedule.launch import Array, Launch
 
 # The scores, their peak, the exponentials, their sum and the weights may each have a launch.

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from tarry.backends.cuda import accesses
+from tarry.backends.cuda.binding import Written, extended
 from tarry.backends.cuda.contractions import points
-from tarry.backends.cuda.designs import Design, Written, bind, extended, written
+from tarry.backends.cuda.designs import Design, written
 from tarry.backends.cuda.steps import WORKSPACE, Address, Call, Plan, Step, Target
-from tarry.backends.cuda.strategy import ceil_power
+from tarry.backends.cuda.strategy import ceil_divide, ceil_power
 from tarry.backends.cuda.writer import Writer
 from tarry.codegen.builder import Value
 from tarry.core import sizes
@@ -311,9 +312,9 @@ class SortStep:
 
         def call(design: Design, run: int, buffers: list[Address]) -> Call:
             own = {PADDED: _padded(length), RUN: run, IS_LAST: int(2 * run >= length)}
-            return bind(
-                self._code(design, values), design, self.launch, extended(values, own), buffers
-            )
+            given = extended(values, own)
+            code = self._code(design, values)
+            return code.call(self.launch, given, design.grid_at(given), buffers)
 
         calls, run = [call(self.tiles, TILE // 2, sources)], TILE
         while run < length:
@@ -335,4 +336,4 @@ class SortStep:
 
 def _padded(length: int) -> int:
     """Rows are padded so that none straddles a tile's edge, or the keys of one thread."""
-    return max(EACH, ceil_power(length)) if length <= TILE else -(-length // TILE) * TILE
+    return max(EACH, ceil_power(length)) if length <= TILE else ceil_divide(length, TILE) * TILE

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tarry.backends.cuda.binding import Grid
 from tarry.backends.cuda.emitter import Emitter, Opened, place_of
 from tarry.backends.cuda.indices import linear
 from tarry.backends.cuda.steps import VECTOR_BYTES
@@ -41,12 +42,6 @@ class Layout(NamedTuple):
     """Vectors that a thread has in flight."""
     is_held: bool = False
     """Whether the copies cover a row, which then stays in registers from one stage to the next."""
-
-
-class Grid(NamedTuple):
-    blocks: int
-    width: int
-    height: int = 1
 
 
 class Strategy(ABC):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tarry.backends.cuda.designs import extended
+from tarry.backends.cuda.binding import extended
 from tarry.backends.cuda.splitting import with_sizes
 from tarry.backends.cuda.steps import Address, Plan, Step
 from tarry.core import sizes

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tarry.backends.cuda import warps
+from tarry.backends.cuda.binding import Grid
 from tarry.backends.cuda.cpp import Cell
 from tarry.backends.cuda.emitter import Emitter
 from tarry.backends.cuda.steps import WARP
@@ -19,9 +20,9 @@ from tarry.backends.cuda.strategy import (
     IN_FLIGHT,
     SMALL,
     THREADS,
-    Grid,
     Layout,
     Strategy,
+    block_counters,
     built_in,
     ceil_divide,
     ceil_power,
@@ -269,6 +270,9 @@ def teams_for(kernel: Kernel) -> Strategy | None:
     if not folds:
         return None
     leader = max(folds, key=lambda fold: trips((*fold.variables, *fold.loops)))
+    if not block_counters(kernel) <= leader.variables:
+        # It is a short fold within the blocks of a long one, and those are to be spread out.
+        return None
     folds = [fold for fold in folds if fold.variables <= leader.variables]
     if accumulator_bytes(folds) * trips(short_loops(kernel)) * WARP > SHARED_BYTES:
         return None

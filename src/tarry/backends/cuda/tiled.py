@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tarry.backends.cuda.contractions import Contraction, contraction_of, loads_in, points
 from tarry.backends.cuda.designs import Design, DesignedStep
 from tarry.backends.cuda.steps import Step, Target
-from tarry.backends.cuda.strategy import ceil_power
+from tarry.backends.cuda.strategy import ceil_divide, ceil_power
 from tarry.backends.cuda.writer import Registers, Shared, Writer
 from tarry.codegen.builder import Value
 from tarry.core import sizes
@@ -124,7 +124,8 @@ class Tiled(Design):
         """The rows and columns of one thread. Eight by eight sums take half its registers."""
         found, most = self.found, 8 if self.found.fold.dtype.bits <= 32 else 4
         rows, columns = (
-            min(most, ceil_power(-(-trips(loops) // SIDE))) for loops in (found.rows, found.columns)
+            min(most, ceil_power(ceil_divide(trips(loops), SIDE)))
+            for loops in (found.rows, found.columns)
         )
         others = trips((*self.shares, *found.batch))
         while max(rows, columns) > RUN:
@@ -135,7 +136,7 @@ class Tiled(Design):
 
     def typical_tiles(self, tile: tuple[int, int]) -> list[int]:
         sides = self.found.rows, self.found.columns
-        return [-(-trips(loops) // (SIDE * each)) for loops, each in zip(sides, tile)]
+        return [ceil_divide(trips(loops), SIDE * each) for loops, each in zip(sides, tile)]
 
     @cached_property
     def grid(self) -> tuple[Size, ...]:
@@ -197,10 +198,8 @@ class Tiled(Design):
             with writer.stepping(writer.thread, SIDE * width, THREADS) as at:
                 row = left.first + writer.wide(left.position(at / width, turn))
                 column = right.first + writer.wide(at % width)
-                is_inside = (row < writer.count(found.rows)) & (
-                    column < writer.count(found.columns)
-                )
-                with writer.when(is_inside):
+                rows, columns = writer.count(found.rows), writer.count(found.columns)
+                with writer.when((row < rows) & (column < columns)):
                     writer.place(found.rows, row)
                     writer.place(found.columns, column)
                     writer.bind(found.fold, [[slab[at]]])

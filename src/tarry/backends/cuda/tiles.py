@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tarry.backends.cuda.binding import Grid
 from tarry.backends.cuda.emitter import Emitter
 from tarry.backends.cuda.steps import WARP
 from tarry.backends.cuda.strategy import (
     SMALL,
-    Grid,
     Layout,
     Strategy,
     built_in,
