@@ -160,6 +160,37 @@ def test_a_kept_traceback_does_not_make_the_thread_eager():
     assert kept.value and storage.is_pending(y._storage)
 
 
+def at_an_odd_address(values):
+    array = np.zeros(values.nbytes + 1, np.uint8)[1:].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    assert not array.flags.aligned
+    return array
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
+def test_memory_at_an_odd_address_is_shared(device):
+    if device == "xla":
+        pytest.importorskip("jax")
+    draws = np.random.default_rng(0)
+    array = at_an_odd_address(draws.integers(-9, 9, (40, 40)).astype(np.float64))
+    places = at_an_odd_address(draws.integers(0, 40, 50))
+    x, indices = (ty.asarray(each, device=device, copy=False) for each in (array, places))
+    for use in (
+        lambda xp, x, indices: x.T + x,
+        lambda xp, x, indices: x @ x,
+        lambda xp, x, indices: xp.sum(x[indices], axis=1),
+        lambda xp, x, indices: xp.sort(indices),
+        lambda xp, x, indices: xp.linalg.inv(x),
+        lambda xp, x, indices: x[3, 5],
+    ):
+        np.testing.assert_allclose(use(ty, x, indices).numpy(), use(np, array, places), atol=1e-12)
+    expected = array * 2
+    x *= 2
+    x[1, 1:] = expected[1, 1:] = 7
+    np.testing.assert_array_equal(array, expected)
+    assert np.shares_memory(np.from_dlpack(x), array)
+
+
 def test_copy_says_whether_to_share():
     array, swapped = np.zeros(3), np.ones(3, ">f4")
     shared, copied = ty.asarray(array, copy=False), ty.from_dlpack(array, copy=True)
@@ -167,8 +198,8 @@ def test_copy_says_whether_to_share():
     array += 1
     assert (shared.tolist(), copied.tolist()) == ([1, 1, 1], [0, 0, 0])
     assert ty.from_dlpack(swapped).tolist() == [1, 1, 1]
-    unaligned = np.zeros(13, np.uint8)[1:].view(np.float32)
-    for data, options in ([1], {}), (swapped, {}), (unaligned, {}), (array, {"dtype": ty.int8}):
+    field = np.zeros(3, "u1,f4")["f1"]
+    for data, options in ([1], {}), (swapped, {}), (field, {}), (array, {"dtype": ty.int8}):
         with pytest.raises(ValueError, match="copy=False"):
             ty.asarray(data, copy=False, **options)
     narrow = ty.ones(2).stored_as(ty.bfloat16)

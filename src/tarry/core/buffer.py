@@ -71,13 +71,13 @@ class Buffer:
 
     @staticmethod
     def borrow(array: NDArray[Any]) -> Buffer:
-        """The memory of a C-contiguous, aligned array, which kernels will only ever read.
+        """The memory of a C-contiguous array, which kernels will only ever read.
 
         NumPy gives an int4 a whole byte, so an array of those is copied and packed.
         """
         if array.dtype.kind == "V" and array.dtype == int4.numpy:
             return Buffer.copy_of(array, int4)
-        assert array.flags.c_contiguous and array.flags.aligned
+        assert array.flags.c_contiguous
         return Buffer(array.ctypes.data, array.nbytes, array)
 
     def copy(self) -> Buffer:

@@ -124,7 +124,7 @@ def _from_gpu(producer: Any, gpu: Device, copy: bool | None) -> Tensor:
     dtype = arguments.dtype(array.dtype)
     if not array.size:
         return record.result(importing.from_array(np.empty(array.shape, array.dtype), None), gpu)
-    if obstacle := _obstacle(array, dtype):
+    if obstacle := _obstacle(array, dtype, gpu):
         raise ExchangeError(f"cannot take this array from a GPU: {obstacle}")
     memory, view = _taken_apart(array)
     x = _shared_tensor(memory.view(gpu_memory.GpuArray), view, dtype, gpu)
@@ -175,22 +175,26 @@ def _taken_apart(array: NDArray[Any]) -> tuple[NDArray[Any], View]:
     return memory, views.extended((span,), (Strided(extents, jumps, overlaps),), window)
 
 
-def _obstacle(array: NDArray[Any], dtype: DType) -> str | None:
-    """Why kernels could not work on an array where it is."""
+def _obstacle(array: NDArray[Any], dtype: DType, device: Device) -> str | None:
+    """Why a device's kernels could not work on an array where it is."""
     if dtype.is_packed:
         return f"Tarry packs {dtype} two to a byte"
     if not array.dtype.isnative:
         return "its bytes are not in this machine's order"
-    gaps = [stride % array.itemsize for stride, size in zip(array.strides, array.shape) if size > 1]
-    return "its elements are not aligned" if not array.flags.aligned or any(gaps) else None
+    if any(stride % array.itemsize for stride, size in zip(array.strides, array.shape) if size > 1):
+        return "its strides are not whole numbers of elements"
+    # Elsewhere any address will do, and weights that are mapped from a file often lie at odd ones.
+    if device.kind == "cuda" and not array.flags.aligned:
+        return "its elements are not aligned"
+    return None
 
 
 def _on(array: NDArray[Any], device: DeviceLike, copy: bool | None) -> Tensor:
     dtype, place = arguments.dtype(array.dtype), arguments.device(device)
-    obstacle = _obstacle(array, dtype)
     if place.kind == "cuda" and device is None:
         place = CPU
-    elif place.kind == "cuda":
+    obstacle = _obstacle(array, dtype, place)
+    if place.kind == "cuda":
         obstacle = f"it is in the CPU's memory, and not on {place}"
     if obstacle and copy is False:
         raise ExchangeError(f"copy=False, but this array needs a copy: {obstacle}")
