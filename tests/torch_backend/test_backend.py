@@ -47,10 +47,13 @@ def test_weights_never_go_stale(torch, compiled):
     assert (ty.metrics() - before).traces == 1
 
 
-def test_weights_are_neither_copied_nor_kept(torch, compiled):
-    fast, weight = compiled(lambda x, w: x @ w.T), torch.randn(512, 512)
+@pytest.mark.parametrize("offset", [0, 3])
+def test_weights_are_neither_copied_nor_kept(torch, compiled, offset):
+    # transformers maps a file's weights in place, and those of GPT-2 start at an odd address.
+    weight = torch.frombuffer(bytearray(offset + (1 << 20)), dtype=torch.float32, offset=offset)
+    weight, x = weight.view(512, 512).uniform_(), torch.rand(1, 512)
     before = ty.metrics()
-    fast(torch.randn(1, 512), weight)
+    torch.testing.assert_close(compiled(lambda x, w: x @ w.T)(x, weight), x @ weight.T)
     assert (ty.metrics() - before).bytes_allocated < weight.nbytes / 16
     held = weakref.ref(weight.untyped_storage())
     del weight
@@ -71,7 +74,7 @@ def test_inputs_of_any_layout(torch, agrees):
     agrees(lambda *xs: [each * 2 for each in xs], *inputs)
 
 
-def test_inputs_that_kernels_cannot_read_in_place(torch, compiled):
+def test_unaligned_and_lazily_negated_inputs(torch, compiled):
     memory = bytearray(17)
     unaligned = torch.frombuffer(memory, dtype=torch.float32, offset=1)
     negated = torch.tensor([1 + 2j, 3 + 4j, 5j, 6j]).conj().imag
@@ -122,10 +125,34 @@ def test_a_write_is_seen_through_another_argument(torch, compiled):
         return b * 2
 
     x = torch.arange(6.0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Tarry lacks aten.as_strided_scatter")
-        assert compiled(function)(x[:4], x[2:]).tolist() == [6, 8, 8, 10]
+    warnings.filterwarnings("ignore", "Tarry lacks aten.as_strided_scatter")
+    assert compiled(function)(x[:4], x[2:]).tolist() == [6, 8, 8, 10]
     assert x.tolist() == [1, 2, 3, 4, 4, 5]
+
+
+@pytest.mark.parametrize("starts", [(None, 2), (2, None), (2, 1), (4, 3)])
+def test_written_arguments_may_overlap_differently_in_a_later_call(torch, compiled, starts):
+    def function(a, b):
+        a *= 2
+        return a + b
+
+    def outcome(function, start):
+        x = torch.arange(8.0)
+        return function(x[:4], torch.ones(4) if start is None else x[start : start + 4]), x
+
+    warnings.filterwarnings("ignore", "Tarry lacks aten.as_strided_scatter")
+    fast, (first, later) = compiled(function), starts
+    torch.testing.assert_close(outcome(fast, first), outcome(function, first))
+    with pytest.warns(UserWarning, match="shares memory in a new way"):
+        torch.testing.assert_close(outcome(fast, later), outcome(function, later))
+
+
+def test_arguments_that_are_only_read_may_overlap_in_any_way(torch, compiled):
+    fast = compiled(lambda total, a, b: total.add_(a * b))
+    total, x = torch.zeros(2), torch.arange(4.0)
+    for a, b in (x[:2], torch.ones(2)), (x[:2], x[1:3]), (x[:2], x[2:]):
+        fast(total, a, b)
+    assert total.tolist() == [0, 6]
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -212,6 +239,14 @@ def test_a_second_derivative_is_refused(torch, compiled):
     with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         (slope,) = torch.autograd.grad(compiled(lambda x: x.sin().sum())(x), x, create_graph=True)
         slope.sum().backward()
+
+
+def test_a_tangent_is_not_lost(torch, compiled):
+    forward = torch.autograd.forward_ad
+    fast, x = compiled(lambda x: x * 3), torch.ones(2)
+    fast(x)
+    with forward.dual_level(), pytest.warns(UserWarning, match="forward mode"):
+        assert forward.unpack_dual(fast(forward.make_dual(x, x))).tangent.tolist() == [3, 3]
 
 
 def test_autocast_and_inference_mode(torch, compiled):

@@ -65,6 +65,10 @@ def compare(torch, name, args, found, expected):
         # PyTorch promises no order among equals, so the positions need only hold the values.
         axis, places = args[2] if len(args) > 2 else -1, torch.from_numpy(found.pop(1))
         assert torch.equal(args[0].gather(axis, places), expected[0])
+    if name == "aten::native_layer_norm" and args[1] == [1]:
+        # One element is its own mean. PyTorch's kernel returns its rounding error instead of 0.
+        zeros = torch.zeros_like(args[0])
+        expected = [zeros if args[3] is None else zeros + args[3], *expected[1:]]
     for place, result in found.items():
         wanted = expected[place]
         if wanted is None or name in UNDEFINED:

@@ -47,6 +47,25 @@ def test_promotion(torch, agrees):
     agrees(function, n, half, torch.tensor(0.1, dtype=torch.float64), torch.tensor([True, False]))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_only_a_factor_escapes_rounding_to_half_precision(torch, agrees, dtype):
+    def function(x, scalar):
+        return [[x - y, x % y, x * y, y * x, x / y, x // y] for y in (2.7, scalar)]
+
+    x = torch.tensor([2.7, 3, 100, 127, 0.1], dtype=getattr(torch, dtype))
+    agrees(function, x, torch.tensor(2.7, dtype=torch.float64), atol=0, rtol=0)
+
+
+def test_a_limit_beyond_the_dtype_is_pytorchs_to_judge(torch, compiled):
+    byte = torch.tensor([1, 100], dtype=torch.uint8)
+    with pytest.warns(UserWarning, match="aten.clamp with these arguments"):
+        assert torch.equal(compiled(lambda x: x.clamp(-1))(byte), byte.clamp(-1))
+
+
+def test_index_fill_counts_from_the_end(torch, agrees):
+    agrees(lambda x, n: x.index_fill(1, n, 5), torch.randn(2, 4), torch.tensor([-1, 1]))
+
+
 def test_masked_attention(torch, agrees):
     attend = torch.nn.functional.scaled_dot_product_attention
 

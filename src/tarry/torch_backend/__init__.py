@@ -16,7 +16,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch._dynamo.backends.common import aot_autograd
 
 import tarry as ty
-from tarry.torch_backend import operations  # noqa: F401
+from tarry.torch_backend import assumptions, operations  # noqa: F401
 from tarry.torch_backend.partition import partitioned
 from tarry.torch_backend.table import RULES
 
@@ -48,5 +48,4 @@ def backend(graph: Any, example_inputs: Sequence[Any], **settings: Any) -> Calla
             f'backend="tarry" takes no {" or ".join(settings)}: leave that out of torch.compile'
         )
     compiler = aot_autograd(fw_compiler=partitioned, decompositions=_decompositions())
-    compiled: Callable[..., Any] = compiler(graph, example_inputs)
-    return compiled
+    return assumptions.checked(compiler(graph, example_inputs), graph, example_inputs)

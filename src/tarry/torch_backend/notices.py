@@ -29,3 +29,7 @@ def warn_once(message: str, node: Node) -> None:
         file, line = line_of(node) or ("<torch.compile>", 0)
         warnings.warn_explicit(message, UserWarning, file, line, module=__package__)
         given.add(message)
+
+
+def warn_of_graph(reason: str, first: Node) -> None:
+    warn_once(f"PyTorch runs a graph that Tarry could not: {reason}", first)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class Segment:
         ]
         self._default_float = DTYPES[torch.get_default_dtype()]
         # Behind a function of Tarry's own, the graph is not searched for state at every call.
-        self._compiled = ty.compile(lambda *given: self._record(given))
+        self._compiled: Callable[..., Any] = ty.compile(lambda *given: self._record(given))
 
     def run(self, inputs: list[Any]) -> list[Any]:
         with ty.options(
@@ -90,5 +90,5 @@ class Segment:
                 if line := notices.line_of(node):
                     error.add_note(f"{line[0]}:{line[1]} made this call of {nodes.name_of(node)}")
                 raise
-        notices.warn_once(f"PyTorch runs a graph that Tarry could not: {reason}", self._body[0])
+        notices.warn_of_graph(reason, self._body[0])
         return [values[node] for node in self._outputs]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 import tarry as ty
@@ -19,6 +20,9 @@ DTYPES: dict[Any, ty.DType] = {
     )
 }
 """An operation on any other dtype runs in PyTorch."""
+
+PLAIN = (bool, int, float)
+"""The types of numbers that are not symbolic. To look at one that is would freeze it."""
 
 
 def is_float(dtype: ty.DType) -> bool:
@@ -36,10 +40,11 @@ def number(value: Any, dtype: ty.DType) -> Any:
     """A Python number as PyTorch converts it to `dtype`. Integers wrap, where Tarry would raise."""
     if dtype is ty.bool:
         return bool(value)
-    if type(value) not in (bool, int, float):  # To look at a symbolic one would freeze it.
+    if type(value) not in PLAIN:
         return value
     if is_float(dtype):
-        return float(value)
+        with np.errstate(over="ignore"):
+            return float(np.array(float(value), wide(dtype).numpy).astype(dtype.numpy))
     limits = ty.iinfo(dtype)
     return (int(value) - limits.min) % (1 << limits.bits) + limits.min
 
@@ -52,7 +57,8 @@ def cast(x: Any, dtype: ty.DType) -> ty.Tensor:
         return x
     if is_float(x.dtype) and dtype in (ty.uint8, ty.int8, ty.int16):
         x = x.astype(ty.int64)  # PyTorch wraps, and a direct conversion would saturate.
-    return x.astype(dtype)
+    converted: ty.Tensor = x.astype(dtype)
+    return converted
 
 
 def widened(x: ty.Tensor) -> ty.Tensor:
@@ -74,10 +80,16 @@ class Call(NamedTuple):
 
     def operand(self, x: Any) -> Any:
         """`x`, promoted as PyTorch does to compute the result. A number stays a number."""
-        if not isinstance(x, ty.Tensor):
+        if type(x) in PLAIN:
             return number(number(x, self.dtype), wide(self.dtype))
-        # A scalar is not rounded to half precision on the way.
-        return cast(x if x.ndim == 0 and is_float(self.dtype) else self.tensor(x), wide(self.dtype))
+        return widened(self.tensor(x))
+
+    def factor(self, x: Any) -> Any:
+        """What multiplies or divides. Only there is a scalar not rounded to half precision."""
+        is_scalar = not isinstance(x, ty.Tensor) or x.ndim == 0
+        if is_scalar and is_float(self.dtype):
+            return (number if type(x) in PLAIN else cast)(x, wide(self.dtype))
+        return self.operand(x)
 
     def tensor(self, x: Any) -> ty.Tensor:
         return cast(x, self.dtype)

@@ -47,7 +47,7 @@ def empty(call: Call, shape: Sequence[int], layout: Any = None) -> ty.Tensor:
 
 def _steps(count: int, start: Any, step: Any, dtype: ty.DType) -> ty.Tensor:
     steps = ty.iota((count,), dtype=ty.float64 if is_float(dtype) else ty.int64)
-    return steps * step + start
+    return ty.add(steps * step, start)
 
 
 @lowers("arange.start_step arange.start arange")

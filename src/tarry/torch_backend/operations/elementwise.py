@@ -6,7 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import tarry as ty
-from tarry.torch_backend.table import Call, cast, is_float, lowers, number, wide
+from tarry.torch_backend.table import (
+    DTYPES,
+    PLAIN,
+    Call,
+    cast,
+    is_float,
+    lowers,
+    number,
+    wide,
+    widened,
+)
 
 
 def _operands(call: Call, *given: Any) -> list[Any]:
@@ -18,6 +28,10 @@ def _operands(call: Call, *given: Any) -> list[Any]:
 
 def _arithmetic(names: str, function: Callable[..., ty.Tensor]) -> None:
     lowers(names)(lambda call, *given: function(*_operands(call, *given)))
+
+
+def _scaling(names: str, function: Callable[..., ty.Tensor]) -> None:
+    lowers(names)(lambda call, x, y: function(widened(call.tensor(x)), call.factor(y)))
 
 
 def _exact(names: str, function: Callable[..., ty.Tensor]) -> None:
@@ -45,8 +59,8 @@ for _name in (
 ):
     _arithmetic(_name, getattr(ty, _name))
 _arithmetic("neg", ty.negative)
-_arithmetic("mul.Tensor mul.Scalar", ty.multiply)
-_arithmetic("div.Tensor div.Scalar", ty.divide)
+_scaling("mul.Tensor mul.Scalar", ty.multiply)
+_scaling("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar", ty.divide)
 _arithmetic("copysign.Tensor copysign.Scalar", ty.copysign)
 _arithmetic("exp2", lambda x: ty.pow(2.0, x))
 _arithmetic("sign", lambda x: ty.where(x != x, 0, ty.sign(x)))
@@ -56,12 +70,8 @@ _arithmetic("fmin", lambda x, y: ty.where((x <= y) | (y != y), x, y))
 _exact("nextafter", ty.nextafter)
 _exact("bitwise_not", ty.bitwise_invert)
 for _name in ("and", "or", "xor", "left_shift", "right_shift"):
-    _exact(
-        " ".join(f"bitwise_{_name}.{form}" for form in ("Tensor", "Scalar", "Scalar_Tensor"))
-        if "shift" not in _name
-        else f"bitwise_{_name}.Tensor bitwise_{_name}.Tensor_Scalar bitwise_{_name}.Scalar_Tensor",
-        getattr(ty, f"bitwise_{_name}"),
-    )
+    for _form in ("Tensor", "Tensor_Scalar" if "shift" in _name else "Scalar", "Scalar_Tensor"):
+        _exact(f"bitwise_{_name}.{_form}", getattr(ty, f"bitwise_{_name}"))
 _exact("__lshift__.Tensor __lshift__.Scalar", ty.bitwise_left_shift)
 _exact("__rshift__.Tensor __rshift__.Scalar", ty.bitwise_right_shift)
 
@@ -91,28 +101,26 @@ def signbit(call: Call, x: ty.Tensor) -> ty.Tensor:
 
 
 def scaled(call: Call, x: Any, factor: Any) -> Any:
-    if type(factor) in (bool, int, float) and factor == 1:
-        return x
-    return cast(x, wide(call.dtype)) * call.operand(factor)
+    """Both are already promoted."""
+    return x if type(factor) in PLAIN and factor == 1 else cast(x, wide(call.dtype)) * factor
 
 
 @lowers("add.Tensor add.Scalar")
 def add(call: Call, x: Any, y: Any, alpha: Any) -> ty.Tensor:
     x, y = _operands(call, x, y)
-    return ty.add(x, scaled(call, y, alpha))
+    return ty.add(x, scaled(call, y, call.operand(alpha)))
 
 
 @lowers("sub.Tensor sub.Scalar")
 def subtract(call: Call, x: Any, y: Any, alpha: Any) -> ty.Tensor:
     x, y = _operands(call, x, y)
-    return ty.subtract(x, scaled(call, y, alpha))
+    return ty.subtract(x, scaled(call, y, call.operand(alpha)))
 
 
 def _dividing(call: Call, x: Any, y: Any) -> tuple[ty.Tensor, ty.Tensor]:
-    """Both as tensors. An integer divided by zero is an error in PyTorch, and 0 in Tarry."""
-    x, y = _operands(call, x, y)
+    """Both as tensors, given a promoted `y`. PyTorch refuses to divide an integer by zero."""
     is_safe = is_float(call.dtype) or (type(y) is int and y != 0)
-    x, y = cast(x, wide(call.dtype)), cast(y, wide(call.dtype))
+    x, y = widened(call.tensor(x)), cast(y, wide(call.dtype))
     if not is_safe:
         call.refuse(ty.broadcast_arrays(x, y)[1] == 0)
     return x, y
@@ -120,7 +128,7 @@ def _dividing(call: Call, x: Any, y: Any) -> tuple[ty.Tensor, ty.Tensor]:
 
 @lowers("div.Tensor_mode div.Scalar_mode floor_divide floor_divide.Scalar")
 def divide(call: Call, x: Any, y: Any, rounding_mode: str | None = "floor") -> ty.Tensor:
-    x, y = _dividing(call, x, y)
+    x, y = _dividing(call, x, call.factor(y))
     if rounding_mode is None:
         return ty.divide(x, y)
     if not is_float(call.dtype):
@@ -135,12 +143,12 @@ def divide(call: Call, x: Any, y: Any, rounding_mode: str | None = "floor") -> t
 
 @lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def remainder(call: Call, x: Any, y: Any) -> ty.Tensor:
-    return ty.remainder(*_dividing(call, x, y))
+    return ty.remainder(*_dividing(call, x, call.operand(y)))
 
 
 @lowers("fmod.Tensor fmod.Scalar")
 def fmod(call: Call, x: Any, y: Any) -> ty.Tensor:
-    return _truncated_remainder(*_dividing(call, x, y))
+    return _truncated_remainder(*_dividing(call, x, call.operand(y)))
 
 
 def _truncated_remainder(x: ty.Tensor, y: ty.Tensor) -> ty.Tensor:
@@ -173,13 +181,18 @@ def round_to(call: Call, x: ty.Tensor, decimals: int) -> ty.Tensor:
     return ty.round(x * unit) / unit if decimals >= 0 else ty.round(x / unit) * unit
 
 
-@lowers("clamp clamp.Tensor hardtanh")
+def _has_limits_in_range(x: Any, *limits: Any) -> bool:
+    """PyTorch refuses some integers that the dtype cannot hold, and wraps others."""
+    dtype = DTYPES[x.dtype]
+    if not ty.isdtype(dtype, "integral"):
+        return True
+    return all(number(each, dtype) == each for each in limits if type(each) is int)
+
+
+@lowers("clamp clamp.Tensor hardtanh", accepts=_has_limits_in_range)
 def clamp(call: Call, x: ty.Tensor, low: Any, high: Any) -> ty.Tensor:
     x = call.operand(x)
     for limit, bounded in (low, ty.maximum), (high, ty.minimum):
-        if type(limit) in (int, float) and ty.isdtype(call.dtype, "integral"):
-            limits = ty.iinfo(call.dtype)
-            limit = min(max(limit, limits.min), limits.max)
         if limit is not None:
             x = bounded(x, call.operand(limit))
     return x

@@ -85,7 +85,7 @@ def index_add(
     call: Call, x: ty.Tensor, axis: int, indices: ty.Tensor, values: ty.Tensor, alpha: Any
 ) -> ty.Tensor:
     key = along(axis, _from_start(indices, x, axis), x)
-    return _added(x, key, scaled(call, call.operand(values), alpha))
+    return _added(x, key, scaled(call, call.operand(values), call.operand(alpha)))
 
 
 @lowers("index_copy", needs_an_axis=True)
@@ -93,6 +93,12 @@ def index_copy(
     call: Call, x: ty.Tensor, axis: int, indices: ty.Tensor, values: ty.Tensor
 ) -> ty.Tensor:
     return written(x, along(axis, _from_start(indices, x, axis), x), values)
+
+
+@lowers("index_fill.int_Scalar index_fill.int_Tensor", needs_an_axis=True)
+def index_fill(call: Call, x: ty.Tensor, axis: int, indices: ty.Tensor, value: Any) -> ty.Tensor:
+    """PyTorch would make this an `index_copy`, which refuses the negative indices that it takes."""
+    return written(x, along(axis, indices, x), call.tensor(value))
 
 
 @lowers("masked_scatter", accepts=lambda x, mask, values: values.numel() != 0)

@@ -21,9 +21,9 @@ def product(call: Call, x: ty.Tensor, y: ty.Tensor) -> ty.Tensor:
 def product_plus(
     call: Call, bias: ty.Tensor, x: ty.Tensor, y: ty.Tensor, beta: Any, alpha: Any
 ) -> ty.Tensor:
-    result: ty.Tensor = scaled(call, product(call, x, y), alpha)
+    result: ty.Tensor = scaled(call, product(call, x, y), call.factor(alpha))
     # A bias that is scaled by zero is not read, so its NaNs do not spread.
-    return result if beta == 0 else result + scaled(call, call.operand(bias), beta)
+    return result if beta == 0 else result + scaled(call, call.operand(bias), call.factor(beta))
 
 
 def _affine(x: ty.Tensor, weight: ty.Tensor | None, bias: ty.Tensor | None) -> ty.Tensor:
