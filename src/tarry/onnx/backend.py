@@ -37,7 +37,14 @@ def _exported(value: Any) -> Any:
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **_: Any) -> base.BackendRep:
-    """Compile a model. The result's `run(inputs)` gives its outputs, by position and by name."""
+    """Compile a model. The result's `run(inputs)` gives its outputs, by position and by name.
+
+    >>> import onnx, tarry.onnx
+    >>> text = '<opset_import: ["" : 21]> g (float[n] x) => (float[n] y) { y = Abs(x) }'
+    >>> prepared = tarry.onnx.backend.prepare(onnx.parser.parse_model(text))
+    >>> prepared.run([np.float32([-1, 2])]).y
+    array([1., 2.], dtype=float32)
+    """
     if not isinstance(model, onnx.ModelProto):
         raise ty.DTypeError(
             f"prepare takes a ModelProto, not {type(model).__name__}: for a file, use load"
@@ -48,7 +55,13 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **_: Any) -> base.Backe
 def run_model(
     model: onnx.ModelProto, inputs: Any, device: str = "CPU", **_: Any
 ) -> tuple[Any, ...]:
-    """Compile a model and run it once."""
+    """Compile a model and run it once.
+
+    >>> import onnx, tarry.onnx
+    >>> text = '<opset_import: ["" : 21]> g (float[n] x) => (float[n] y) { y = Neg(x) }'
+    >>> tarry.onnx.backend.run_model(onnx.parser.parse_model(text), {"x": np.float32([3])}).y
+    array([-3.], dtype=float32)
+    """
     return prepare(model, device).run(inputs)
 
 
@@ -60,7 +73,13 @@ def run_node(
     opset_version: int | None = None,
     **_: Any,
 ) -> tuple[Any, ...]:
-    """Run one node, as the newest opset defines it unless `opset_version` is given."""
+    """Run one node, as the newest opset defines it unless `opset_version` is given.
+
+    >>> import onnx, tarry.onnx
+    >>> node = onnx.helper.make_node("Div", ["a", "b"], ["quotient"])
+    >>> tarry.onnx.backend.run_node(node, [np.int64([-7]), np.int64([2])]).quotient
+    array([-3])
+    """
     names = list(filter(None, node.input))
     given = dict(inputs) if isinstance(inputs, Mapping) else dict(zip(names, inputs))
     ports = [
@@ -79,7 +98,13 @@ def run_node(
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool:
-    """Whether `prepare` accepts the model."""
+    """Whether `prepare` accepts the model.
+
+    >>> import onnx, tarry.onnx
+    >>> text = '<opset_import: ["" : 21]> g (float[n] x) => (float[n] y) { y = Swirl(x) }'
+    >>> tarry.onnx.backend.is_compatible(onnx.parser.parse_model(text))
+    False
+    """
     try:
         prepare(model, device)
     except ty.TarryError:
@@ -88,7 +113,12 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool
 
 
 def supports_device(device: str) -> bool:
-    """Whether this machine can run models on a device."""
+    """Whether this machine can run models on a device.
+
+    >>> import tarry.onnx
+    >>> tarry.onnx.backend.supports_device("CPU")
+    True
+    """
     try:
         ty.ones(1, device=device.lower()).eval()
     except ty.TarryError:
