@@ -164,6 +164,7 @@ def test_a_file_that_is_no_model(content, message, tmp_path):
         ("y = Add(x)", "Add node that makes 'y': its input 1 is missing"),
         ("y = Neg(x, x)", "at most 1 inputs"),
         ("y = Concat(x, x)", "needs the attribute 'axis'"),
+        ("y = Cast<to = 7>(x)", r"'y' is declared as float32\[2\], and the graph gives int64"),
         ("y = other.Neg(x)", "gives no opset"),
         ("[turn] y = Transpose<perm = [3]>(x)", "in Transpose node 'turn'"),
     ],

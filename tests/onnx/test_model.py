@@ -179,6 +179,16 @@ def test_a_count_that_the_data_decides_may_be_zero_or_one(nodes, tmp_path):
         assert_agrees(ours, model, x=np.float32(x))
 
 
+def test_a_fault_that_only_some_sizes_show_is_left_to_their_calls(tmp_path):
+    text = """g (float[a] x, float[b] z) => (int64[?] y) {
+        a = Size(x) b = Size(z) step = Sub(a, b) y = Range(b, a, step)
+    }"""
+    ours = loaded(parsed(text), tmp_path, device="reference")
+    assert ours(floats(5), floats(2))["y"].tolist() == [2]
+    with pytest.raises(ty.ArgumentError, match=r"Range node.*cannot be zero"):
+        ours(floats(2), floats(2))
+
+
 def test_an_input_of_no_declared_rank(tmp_path):
     model = parsed("g (float[] x) => (float[] y) { y = Transpose(x) }")
     ours = loaded(model, tmp_path)

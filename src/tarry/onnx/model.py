@@ -20,7 +20,7 @@ from tarry.onnx.interpreter import Run
 from tarry.onnx.precision import Unrounded
 from tarry.onnx.reading import read_model
 from tarry.onnx.survey import Gaps, survey
-from tarry.onnx.values import Unsupported, Value, tensor_of
+from tarry.onnx.values import Operand, Unsupported, Value, code_of, tensor_of
 
 Results = dict[str, Any]
 
@@ -98,7 +98,7 @@ class Model:
                     return program(given)
             except ty.TraceError:
                 self._failures[names] = place + 1
-            except ty.ShapeError:
+            except (ty.ArgumentError, ty.ShapeError):
                 # No guard covers a size that the program measures. If the fault is not in what
                 # was assumed of one, the graph itself raises it again.
                 break
@@ -127,7 +127,7 @@ class Model:
                 return ty.compile(lambda *given: record(dict(zip(names, given))), args=infos)
         except ty.TraceError:
             return None
-        except (ty.ShapeError, ty.IndexingError):
+        except (ty.ArgumentError, ty.IndexingError, ty.ShapeError):
             # The fault may lie in what was assumed of a size, and then a call need not meet it.
             if any(isinstance(axis, ty.Dim) for info in infos for axis in info.shape):
                 return None
@@ -167,10 +167,20 @@ def _imported(value: Any) -> Value:
 
 
 def _result(value: Value, port: Port) -> Tensor | list[Tensor] | None:
+    if isinstance(value, list):
+        return [_output(each, port) for each in value]
+    return None if value is None else _output(value, port)
+
+
+def _output(value: Operand, port: Port) -> Tensor:
     """A copy, which costs nothing, so that a write to it reaches neither an input nor a weight."""
     try:
-        if isinstance(value, list):
-            return [tensor_of(each).copy() for each in value]
-        return None if value is None else tensor_of(value).copy()
+        tensor = tensor_of(value)
     except Unsupported as gap:
         raise Gaps().add(str(gap), f"output {port.name!r}").error() from None
+    if port.code not in (0, code_of(tensor.dtype)):
+        raise ty.ModelError(
+            f"output {port.name!r} is declared as {described(port)}, and the graph gives "
+            f"{tensor.dtype}"
+        )
+    return tensor.copy()

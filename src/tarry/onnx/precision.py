@@ -18,18 +18,20 @@ from tarry.onnx.values import Known, Operand, Value, tensor_of
 
 # Each gives the type of float that it takes. Any other operator, such as one that compares, rounds
 # or converts, is given the float16 that the graph declares.
-_COMPUTING = frozenset(
-    """Add AveragePool BatchNormalization Cos Div Erf Exp Gelu GlobalAveragePool
-    InstanceNormalization LayerNormalization Log LogSoftmax Mean Mul Pow Reciprocal ReduceL1
-    ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Sigmoid Sin Softmax Softplus Sqrt Sub
-    Sum Tanh""".split()
+_COMPUTING = (
+    {"Add", "Div", "Mean", "Mul", "Pow", "Reciprocal", "Sub", "Sum"}
+    | {"Cos", "Erf", "Exp", "Gelu", "Log", "Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh"}
+    | {"ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
+    | {"AveragePool", "GlobalAveragePool", "LogSoftmax", "Softmax"}
+    | {"BatchNormalization", "InstanceNormalization", "LayerNormalization"}
 )
 # These compute too, but a GPU's tensor cores need their factors in float16.
-_PRODUCTS = frozenset("Conv ConvTranspose Einsum Gemm MatMul".split())
+_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 # These lose nothing in float16, so they only pass on the digits that they are given.
-_CHOOSING = frozenset(
-    """Abs Clip Concat Expand Flatten Gather Max MaxPool Min Neg ReduceMax ReduceMin Relu Reshape
-    Slice Split Squeeze Transpose Unsqueeze Where""".split()
+_CHOOSING = (
+    {"Abs", "Clip", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Where"}
+    | {"Concat", "Expand", "Gather", "Slice", "Split"}
+    | {"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 )
 
 
@@ -43,6 +45,7 @@ class Unrounded:
     def through(
         self, node: Node, convert: Callable[[list[Value]], Sequence[Value]], inputs: list[Value]
     ) -> Sequence[Value]:
+        """A node's outputs. They have the declared type, whichever `convert` is given."""
         if not self._suits(node, inputs):
             return convert(inputs)
         return list(map(self._rounded, convert(list(map(self._widened, inputs)))))
