@@ -254,3 +254,9 @@ def test_a_slice_that_may_be_empty_says_how_to_make_it_broadcast(on_reference):
     assert shifted(1) == [0, 2]
     with pytest.raises(ty.ShapeError, match="only if n is known to be at least 1"):
         shifted(0)
+
+
+def test_requirements_that_no_sizes_meet_are_a_shape_error():
+    info = ty.InputInfo((ty.Dim("rows", min=1), ty.Dim("columns", min=1)))
+    with pytest.raises(ty.ShapeError, match=r"(?s)no sizes.*the need for columns =="):
+        ty.compile(lambda x: x + x[:, 3 : x.shape[0]], args=[info])

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from tarry.core import tree
-from tarry.core.errors import ArgumentError, DTypeError, FileError, TraceError
+from tarry.core.errors import ArgumentError, DTypeError, FileError, Origin, ShapeError, TraceError
 from tarry.core.mesh import mapped_mesh
 from tarry.core.options import Options, current, options
 from tarry.core.sizes import Symbol
@@ -99,7 +99,16 @@ class _Source:
                     "program serves every call: keep that state in a tensor and write it in "
                     "place, or pass it as an argument"
                 )
-            trace.finalise()
+            try:
+                trace.finalise()
+            except MalformedGraphError as error:
+                # A graph takes its requirements on trust, so those that cannot hold show here.
+                if not (required := trace.guards.conditions):
+                    raise
+                raise ShapeError(
+                    "no sizes of the declared arguments meet all that the function needs",
+                    origins=[Origin(f"the need for {k}", at) for k, at in required.items() if at],
+                ) from error
         return trace
 
 
