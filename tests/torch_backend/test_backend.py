@@ -61,6 +61,24 @@ def test_weights_are_neither_copied_nor_kept(torch, compiled, offset):
     assert held() is None
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_far_larger_than_the_image_are_convolved_in_place(torch, agrees, dtype):
+    def function(x, weight, bias):
+        plane = torch.conv2d(x, weight, bias, stride=(2, 3), padding=(1, 2), dilation=(1, 2))
+        return plane, torch.conv1d(x[:, :, 0], weight.flatten(2), padding=2)
+
+    # Small whole numbers, whose sums are exact in any order.
+    shapes = (2, 128, 4, 5), (2048, 128, 3, 2), (2048,)
+    inputs = [torch.randint(-1, 2, shape).to(getattr(torch, dtype)) for shape in shapes]
+    before, threads = ty.metrics(), torch.get_num_threads()
+    torch.set_num_threads(1)  # Each has scratch memory.
+    try:
+        agrees(function, *inputs, atol=0, rtol=0)
+    finally:
+        torch.set_num_threads(threads)
+    assert (ty.metrics() - before).bytes_allocated < inputs[1].nbytes
+
+
 def test_a_result_is_not_overwritten_by_the_next_call(torch, compiled):
     fast, x = compiled(lambda x: x + 1), torch.zeros(100_000)
     results = [fast(x + step) for step in range(4)]

@@ -11,6 +11,10 @@ from tarry.torch_backend.table import Call, lowers, widened
 
 Sizes = Sequence[int]
 
+# PyTorch's weights would be laid out for a direct convolution at every call. With this many
+# features to each position of the result, it costs less to lay out the image's windows instead.
+_FEATURES_PER_POSITION = 8
+
 
 def _each(values: Sizes, rank: int) -> tuple[int, ...]:
     """A list of one number stands for that number on every axis."""
@@ -25,9 +29,18 @@ def _has_elements(x: Any, weight: Any, *rest: Any) -> bool:
     return bool(x.numel() != 0 and weight.numel() != 0)
 
 
-@lowers("convolution", accepts=_has_elements)
-def convolution(
-    call: Call,
+def _windows(
+    x: ty.Tensor, window: Sizes, stride: Sizes, dilation: Sizes, borders: Sequence[tuple[int, int]]
+) -> ty.Tensor:
+    """The last axes of `x` become the positions of windows, and as many more run within each."""
+    rank = len(window)
+    padded = ty.pad(x, [*[(0, 0)] * (x.ndim - rank), *borders])
+    spans = tuple([(size - 1) * gap + 1 for size, gap in zip(window, dilation)])
+    slid = ty.sliding_window_view(padded, spans, tuple(range(-rank, 0)))
+    return slid[(..., *[slice(None, None, step) for step in (*stride, *dilation)])]
+
+
+def _convolved(
     x: ty.Tensor,
     weight: ty.Tensor,
     bias: ty.Tensor | None,
@@ -52,14 +65,33 @@ def convolution(
     return ty.conv(x, weight, bias, **placing)
 
 
+@lowers("convolution", accepts=_has_elements)
+def convolution(
+    call: Call, x: ty.Tensor, weight: ty.Tensor, bias: ty.Tensor | None, *placing: Any
+) -> ty.Tensor:
+    stride, padding, dilation, transposed, _, groups = placing
+    is_static = all(type(size) is int for size in (*x.shape, *weight.shape))
+    if transposed or groups != 1 or not is_static:
+        return _convolved(x, weight, bias, *placing)
+    rank, features = x.ndim - 2, weight.shape[0]
+    borders = [(width, width) for width in _each(padding, rank)]
+    windows = _windows(x, weight.shape[2:], _each(stride, rank), _each(dilation, rank), borders)
+    windows = ty.moveaxis(windows, 1, rank + 1)
+    positions = windows.shape[: rank + 1]
+    if math.prod(positions) * _FEATURES_PER_POSITION > features:
+        return _convolved(x, weight, bias, *placing)
+    rows = ty.reshape(widened(windows), (math.prod(positions), -1))
+    sums = rows @ ty.reshape(widened(weight), (features, -1)).mT
+    sums = sums if bias is None else sums + widened(bias)
+    return ty.moveaxis(ty.reshape(sums, (*positions, features)), -1, 1)
+
+
 @lowers("convolution_backward", accepts=_has_elements)
 def convolution_gradients(
     call: Call, cotangent: ty.Tensor, x: ty.Tensor, weight: ty.Tensor, bias_shape: Any, *rest: Any
 ) -> tuple[ty.Tensor, ...]:
     *placing, _ = rest
-    gradients = _pulled_back(
-        lambda x, w: convolution(call, x, w, None, *placing), cotangent, x, weight
-    )
+    gradients = _pulled_back(lambda x, w: _convolved(x, w, None, *placing), cotangent, x, weight)
     return *gradients, ty.sum(widened(cotangent), axis=(0, *range(2, x.ndim)))
 
 
@@ -79,16 +111,14 @@ def _placing(rank: int, window: Sizes, stride: Sizes, padding: Sizes, ceil: bool
 def _winners(x: ty.Tensor, peaks: ty.Tensor, placing: dict[str, Any]) -> ty.Tensor:
     """Where in its plane each window has its peak: the last NaN, or else the first of equals."""
     rank = len(placing["stride"])
-    space, lead = x.shape[-rank:], x.ndim - rank
-    spans = [(n - 1) * gap + 1 for n, gap in zip(placing["kernel_size"], placing["dilation"])]
+    space, places = x.shape[-rank:], [slice(count) for count in peaks.shape[-rank:]]
     borders = [(width, width + step) for width, step in zip(placing["padding"], placing["stride"])]
-    places = [slice(0, n * step, step) for n, step in zip(peaks.shape[lead:], placing["stride"])]
-    taps = [slice(None, None, gap) for gap in placing["dilation"]]
 
     def windows(plane: ty.Tensor) -> ty.Tensor:
-        padded = ty.pad(plane, [(0, 0)] * (plane.ndim - rank) + borders)
-        slid = ty.sliding_window_view(padded, tuple(spans), tuple(range(-rank, 0)))
-        return slid[(..., *places, *taps)]
+        slid = _windows(
+            plane, placing["kernel_size"], placing["stride"], placing["dilation"], borders
+        )
+        return slid[(..., *places, *[slice(None)] * rank)]
 
     # They count from 1, so that the border's zeros are no position.
     size = math.prod(space)
