@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tarry as ty
+from tarry.backends.cuda import generated
 from tarry.backends.cuda.planning import plan_program
 from tarry.backends.cuda.steps import Target
 from tarry.core.dtypes import float32, int64, uint8
@@ -11,6 +12,8 @@ from tarry.core.sizes import Symbol
 from tarry.ir import build, combiners, primitives
 from tarry.ir.graph import Graph
 from tests.support.gpu import planned
+from tests.support.gpu.emulator import GpuError
+from tests.support.gpu.machine import needs_emulator
 from tests.support.gpu.programs import calls_of, check, whole_numbers
 from tests.support.nodes import total
 
@@ -46,6 +49,13 @@ def test_pieces_fit_a_lowered_limit(name):
 def test_a_line_that_cannot_be_split_has_64_bit_indices():
     made = check(lambda x: ty.cumulative_sum(x, axis=1), *whole_numbers((3, 1500)), target=LOW)
     assert all(map(is_wide, calls_of(made)))
+
+
+@needs_emulator
+def test_an_index_beyond_a_lowered_limit_is_caught(monkeypatch):
+    monkeypatch.setattr(generated._Prepared, "reach", lambda *_: 0)
+    with pytest.raises(GpuError, match="signed overflow"):
+        check(PROGRAMS["element-wise"], *whole_numbers((70, 60)), target=LOW)
 
 
 def test_a_short_fold_may_lie_within_the_blocks_of_another():

@@ -1,5 +1,6 @@
 """Runs the steps that are planned for a graph, and compares them with the reference."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -22,9 +23,17 @@ from tests.support.gpu import building, emulator, machine, nvrtc
 from tests.support.gpu.emulator import Memory
 
 LARGEST_INPUT = 4
+# Only indices are added or multiplied as signed integers. Data is cast to unsigned first.
+_INDEX = re.compile(r"int32 (v\d+) = (?:(?!\(uint32)\S+(?: [*+] \S+)+|divide\(.*);")
 
 
-def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False):
+def held_to(source, index_limit):
+    """`source`, with a signed overflow wherever a 32-bit index is beyond a lowered limit."""
+    scale = Target().index_limit // index_limit
+    return source if scale == 1 else _INDEX.sub(rf"\g<0> int32 \1_scaled = \1 * {scale};", source)
+
+
+def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False, target=Target()):  # noqa: B008
     """The outputs of `planned`, and what its inputs then hold. `arrays` maps positions to inputs.
 
     A plan that calls a library goes through the runtime, and so needs the fixture `gpu`.
@@ -32,7 +41,9 @@ def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False):
     values = values or {}
     calls = [step.calls(values) for step in planned.steps]
     if not machine.IS_REAL and all(isinstance(call, Call) for each in calls for call in each):
-        outputs, after = _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed)
+        outputs, after = _in_emulator(
+            graph, planned, calls, arrays, values, scalars, is_reversed, target
+        )
     else:
         outputs, after = _on_device(graph, planned, arrays, values, scalars, is_reversed)
     return (
@@ -44,7 +55,7 @@ def run(graph, planned, arrays, values=None, scalars=(), is_reversed=False):
     )
 
 
-def _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed):
+def _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed, target):
     """Each kernel may touch only the arrays that it is given, even within the arena."""
     memory = planned.memory
     homes = {("arena", 0): Memory.allocate(sizes.evaluate(memory.arena, values))}
@@ -58,7 +69,11 @@ def _in_emulator(graph, planned, calls, arrays, values, scalars, is_reversed):
         nbytes = step.workspace if array is WORKSPACE else array.dtype.nbytes(array.count)
         return homes[space, number].part(*(sizes.evaluate(x, values) for x in (offset, nbytes)))
 
-    sources = {call.plan: call.plan.source() for each in calls for call in each}
+    sources = {
+        call.plan: held_to(call.plan.source(), target.index_limit)
+        for each in calls
+        for call in each
+    }
     building.load(sources.values())
     for step, each in zip(planned.steps, calls):
         memory_of(WORKSPACE, step).forget()
@@ -131,7 +146,7 @@ def compare(
             )
         expected = _on_reference(graph, parameters, given, scalars, values)
         (found, after), (backwards, _) = (
-            run(graph, planned, given, values, scalars, order) for order in (False, True)
+            run(graph, planned, given, values, scalars, order, target) for order in (False, True)
         )
         for position, (ours, again, theirs) in enumerate(zip(found, backwards, expected)):
             place = f"output {position} with sizes {values}"
