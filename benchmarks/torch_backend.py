@@ -23,7 +23,7 @@ from benchmarks.inference import TOLERANCE, error_of
 from benchmarks.report import Report, figure, ratio, table
 from benchmarks.workers import Rivals, median_call, scratch_folder
 
-ROUNDS = 9
+ROUNDS = 7
 ROUND_SECONDS = 0.4
 
 OURS, DEFAULT, ORACLE = "tarry", "inductor", "eager"

@@ -88,7 +88,8 @@ class Buffer:
 
     def element(self, shape: tuple[int, ...], dtype: DType, index: tuple[int, ...]) -> Buffer:
         """A copy of one element."""
-        return Buffer.copy_of(self.array(shape, dtype)[(*index, ...)], dtype)
+        key: tuple[Any, ...] = (*index, ...)  # The ellipsis keeps it an array.
+        return Buffer.copy_of(self.array(shape, dtype)[key], dtype)
 
     def surrender(self, error: Exception) -> Buffer:
         """Move the memory to a new buffer. Reading this one raises `error` from now on."""

@@ -21,7 +21,7 @@ def checked(
 ) -> Callable[..., Any]:
     """`compiled`, which has just been made from `module`, for the calls that it holds for."""
     written = _written(len(examples))
-    expected = _sharers(examples, written)
+    expected = _sharers(examples, written) if written else []
     first = next(node for node in module.graph.nodes if node.op != "placeholder")
 
     def run(*inputs: Any) -> Any:
@@ -51,7 +51,7 @@ def _written(count: int) -> Sequence[int]:
 def _sharers(inputs: Sequence[Any], written: Sequence[int]) -> list[list[tuple[int, int]]]:
     """For each storage that is written and comes twice, its inputs' positions and offsets."""
     groups: dict[Any, list[int]] = {}
-    for place, x in enumerate(inputs if written else ()):
+    for place, x in enumerate(inputs):
         if isinstance(x, torch.Tensor) and x.layout is torch.strided:
             groups.setdefault(x.untyped_storage(), []).append(place)
     return [
