@@ -101,6 +101,17 @@ class Emitter:
         yield
         self._loops, self._nests, self._computed = saved
 
+    @contextmanager
+    def stepping(
+        self, start: Value, stop: Value | int, step: Value | int, at_once: int = 1
+    ) -> Iterator[Value]:
+        """A loop. Most bodies have copies of their own, and the compiler should make no more."""
+        name, end, stride = self.code.fresh("k"), start.like(stop).name, start.like(step).name
+        self.code.line(f"#pragma unroll {at_once}")
+        head = f"{start.dtype} {name} = {start.name}; {name} < {end}; {name} += {stride}"
+        with self.block(f"for ({head})"):
+            yield self.code.named(name, start.dtype)
+
     def open(
         self,
         loops: Loops,

@@ -19,7 +19,6 @@ from tarry.backends.cuda.strategy import (
     extent_of,
     most_elements,
     open_copies,
-    trips_over,
     vectors_along,
 )
 from tarry.backends.cuda.teams import COPIES, SECTOR
@@ -77,7 +76,7 @@ class Scans(Strategy):
         def combine(left: Value, right: Value) -> Value:
             return emitter.combine(scan.combiner, [left], [right])[0]
 
-        with trips_over(emitter, member.like(0), longest, team * layout.copies) as first:
+        with emitter.stepping(member.like(0), longest, team * layout.copies) as first:
             inner = layout._replace(lanes=lanes)
             nest = open_copies(emitter, scan.loops, first + member, team, inner, is_sure=False)
             emitter.compute(scan.operands)

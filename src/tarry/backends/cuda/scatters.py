@@ -13,7 +13,7 @@ from tarry.backends.cuda import accesses
 from tarry.backends.cuda.emitter import Axis, Emitter, points_of
 from tarry.backends.cuda.indices import linear
 from tarry.backends.cuda.points import Points
-from tarry.backends.cuda.strategy import Strategy, substituted, trips_over
+from tarry.backends.cuda.strategy import Strategy, substituted
 from tarry.codegen.builder import Value
 from tarry.core import sizes
 from tarry.core.dtypes import DType, bool_, int64, uint32, uint64
@@ -225,7 +225,7 @@ class Runs(Points):
         first, _ = code.repeat_while(lambda _, step: step > 0, gallop, [last, last.like(1)])
         with emitter.scope():
             cells = list(map(code.cell, emitter.load(slot, scattered, open_entry(last))))
-        with trips_over(emitter, first, following, last.like(1), is_unrolled=True) as rank:
+        with emitter.stepping(first, following, 1, at_once=4) as rank:
             for cell, point in zip(cells, open_entry(rank)):
                 value = emitter.at(scattered.operands[0], point)
                 cell.set(*emitter.combine(combiner, [cell.get()], [value]))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -231,15 +230,3 @@ def open_copies(
         is_valid.append(flat < count)
         flats.append((flat < count).choose(flat, flats[0]))
     return emitter.open_flat(loops, flats, is_valid, layout.lanes)
-
-
-@contextmanager
-def trips_over(
-    emitter: Emitter, first: Value, count: Value, step: Value, is_unrolled: bool = False
-) -> Iterator[Value]:
-    """A loop. Its body has copies of its own, so the compiler is kept from making more."""
-    name = emitter.code.fresh("k")
-    emitter.code.line(f"#pragma unroll {4 if is_unrolled else 1}")
-    start, test = f"{first.dtype} {name} = {first.name}", f"{name} < {count.name}"
-    with emitter.block(f"for ({start}; {test}; {name} += {step.name})"):
-        yield emitter.code.named(name, first.dtype)

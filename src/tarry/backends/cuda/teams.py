@@ -33,7 +33,6 @@ from tarry.backends.cuda.strategy import (
     short_loops,
     streamed_bytes,
     substituted,
-    trips_over,
     unroll,
     unrolled_loops,
     vectors_along,
@@ -150,7 +149,7 @@ class _Teams(Strategy):
                 yield
                 return
             count = emitter.count(loops, layout.lanes)
-            with trips_over(emitter, member, count, team * layout.copies) as first:
+            with emitter.stepping(member, count, team * layout.copies) as first:
                 open_copies(emitter, loops, first, team, layout)
                 yield
 

@@ -105,14 +105,6 @@ class Writer(Emitter):
         with self.block(f"for (uint32 {name} = 0; {name} < {count}; ++{name})"):
             yield self.code.named(name, uint32)
 
-    @contextmanager
-    def stepping(self, start: Value, stop: Value | int, step: Value | int) -> Iterator[Value]:
-        name, end, stride = self.code.fresh("k"), start.like(stop).name, start.like(step).name
-        self.code.line("#pragma unroll 1")
-        head = f"{start.dtype} {name} = {start.name}; {name} < {end}; {name} += {stride}"
-        with self.block(f"for ({head})"):
-            yield self.code.named(name, start.dtype)
-
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.block(f"if ({condition.name})")
 
