@@ -32,7 +32,7 @@ class Addressing:
         self.loops: dict[Variable, Layout] = {}
         self._known: dict[Size, Value] = dict(symbols.items())
         self._gaps: dict[Variable, Symbol] = {}
-        self.masks: dict[Variable | None, Value] = {}
+        self.masks: dict[Variable, Value] = {}
         """For a loop that is in its masked tail, the lanes that lie within it."""
 
     def bind(self, symbol: Symbol, value: Value) -> None:

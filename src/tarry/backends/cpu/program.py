@@ -149,8 +149,8 @@ def _table(
         return base, argument - base
 
     lists = [
-        [split(each) for each in (x.work, x.scratch, *x.barriers, x.tasks, *x.arguments)]
-        for x in calls
+        list(map(split, (call.work, call.scratch, *call.barriers, call.tasks, *call.arguments)))
+        for call in calls
     ]
     varying: list[Size] = list(
         {rest: None for each in lists for _, rest in each if not isinstance(rest, int)}

@@ -7,17 +7,9 @@ from contextlib import contextmanager
 
 from tarry.backends.cpu.llvm.instructions import Instructions
 from tarry.backends.cpu.llvm.pointer import Pointer
-from tarry.backends.cpu.llvm.syntax import (
-    type_of,
-    typed,
-)
+from tarry.backends.cpu.llvm.syntax import type_of, typed
 from tarry.codegen.builder import Operand, Value
-from tarry.core.dtypes import (
-    DType,
-    int32,
-    int64,
-    uint8,
-)
+from tarry.core.dtypes import DType, int32, int64, uint8
 
 _UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 

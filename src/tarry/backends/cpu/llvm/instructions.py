@@ -17,17 +17,7 @@ from tarry.backends.cpu.llvm.syntax import (
     vector_of,
 )
 from tarry.codegen.builder import Binary, Builder, Comparison, Operand, Unary, Value
-from tarry.core.dtypes import (
-    DType,
-    bfloat16,
-    bool_,
-    float16,
-    float32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-)
+from tarry.core.dtypes import DType, bfloat16, bool_, float16, float32, int64, uint8, uint16, uint32
 
 if TYPE_CHECKING:
     from tarry.backends.cpu.llvm.module import Module

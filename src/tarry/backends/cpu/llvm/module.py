@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tarry.backends.cpu.llvm.function import Function
-from tarry.backends.cpu.llvm.syntax import (
-    literal,
-    type_of,
-)
+from tarry.backends.cpu.llvm.syntax import literal, type_of
 from tarry.backends.cpu.target import Target
 from tarry.codegen.builder import Value
-from tarry.core.dtypes import (
-    DType,
-)
+from tarry.core.dtypes import DType
 
 
 class Module:

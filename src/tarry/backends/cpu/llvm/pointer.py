@@ -5,18 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tarry.backends.cpu.llvm.syntax import (
-    suffix_of,
-    type_of,
-    typed,
-)
+from tarry.backends.cpu.llvm.syntax import suffix_of, type_of, typed
 from tarry.codegen.builder import Operand, Value
-from tarry.core.dtypes import (
-    DType,
-    bool_,
-    int64,
-    uint8,
-)
+from tarry.core.dtypes import DType, bool_, int64, uint8
 
 if TYPE_CHECKING:
     from tarry.backends.cpu.llvm.function import Function
@@ -73,8 +64,8 @@ class Pointer:
         assert value.dtype is self.dtype
         stored = value.to(uint8) if self.dtype is bool_ else value
         head = f"void @llvm.masked.store.{suffix_of(stored.dtype, mask.lanes)}.p0"
-        types = (type_of(each.dtype, each.lanes) for each in (stored, mask))
-        self.code.module.declare(f"{head}({', ptr, '.join(types)})")
+        vector = type_of(stored.dtype, mask.lanes)
+        self.code.module.declare(f"{head}({vector}, ptr, {type_of(bool_, mask.lanes)})")
         self.code.emit(f"call {head}({typed(stored)}, ptr {self.name}, {typed(mask)})")
 
     def prefetch(self, level: int = 1) -> None:

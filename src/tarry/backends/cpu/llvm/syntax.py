@@ -7,12 +7,7 @@ import struct
 import sys
 
 from tarry.codegen.builder import Value
-from tarry.core.dtypes import (
-    DType,
-    bool_,
-    float32,
-    float64,
-)
+from tarry.core.dtypes import DType, bool_, float32, float64
 from tarry.ir.literal import Literal
 
 # For floats, signed integers and the rest.
