@@ -41,6 +41,32 @@ def test_a_tail_leaves_its_neighbours_alone(each_target):
     checked(update, *arrays((5, 29)))
 
 
+def test_one_kernel_serves_rows_of_every_length(guarded):
+    def shares(xp, x):
+        return (x + 1) * xp.sum(x + 1, axis=1, keepdims=True)
+
+    rows = ty.InputInfo((3, ty.Dim("length")), ty.float32)
+    compiled = ty.compile(lambda x: shares(ty, x), args=[rows])
+    for length in (0, 1, 9, 16, 17, 65):
+        x = np.arange(3 * length, dtype=np.float32).reshape(3, length)
+        np.testing.assert_array_equal(compiled(ty.asarray(x)).numpy(), shares(np, x))
+
+
+@pytest.mark.parametrize("blocks", [3, 7])
+def test_a_last_block_of_codes_is_not_read_as_a_pair(guarded, blocks):
+    rng = np.random.default_rng(0)
+    codes = [rng.integers(-8, 8, (rows, 32 * blocks)) for rows in (1, 9)]
+    scales = [rng.integers(1, 4, (rows, blocks)).astype(np.float32) for rows in (1, 9)]
+    x, weights = (
+        ty.dequantize(
+            ty.asarray(each.astype(dtype.numpy)), ty.asarray(scale), ty.float32, 1, block_size=32
+        )
+        for each, scale, dtype in zip(codes, scales, (ty.int8, ty.int4))
+    )
+    left, right = (each * scale.repeat(32, axis=1) for each, scale in zip(codes, scales))
+    np.testing.assert_array_equal((x @ weights.T).numpy(), left @ right.T)
+
+
 @pytest.mark.parametrize("width", [2, 4, 10, 31])
 def test_a_softmax_of_short_rows_is_one_kernel(width):
     def softmax(xp, x):
