@@ -183,7 +183,7 @@ class Group:
         )
 
     def are_short_rows(self, node: Node, indices: list[Shape]) -> bool:
-        """Whether each of `indices` goes once over `node`, and they differ only along few points."""
+        """Whether each of `indices` goes once over `node`, and the row that they share is short."""
         row = sizes.product(node.shape[axis] for axis in self._varying_axes(indices))
         return sizes.at_most(row, estimates.SHORT_AXIS) and all(
             self.evaluations(node, index) <= estimates.volume(node) for index in indices
