@@ -77,11 +77,24 @@ def error_of(result: np.ndarray, expected: np.ndarray) -> float:
 def measure(inputs: Inputs, expected: np.ndarray, rivals: Rivals, rounds: int) -> Report:
     first = rivals.ask("answer", inputs)
     times = rivals.ask("round", inputs, ROUND_SECONDS, rounds=rounds)
+    last = {name: result for name, [(_, result)] in rivals.ask("answer", inputs).items()}
+    return judged(rivals, first, times, last, expected, TOLERANCE)
+
+
+def judged(
+    rivals: Rivals,
+    first: dict[str, list[tuple[float, np.ndarray]]],
+    times: dict[str, list[float]],
+    last: dict[str, np.ndarray],
+    expected: np.ndarray,
+    tolerance: float,
+) -> Report:
+    """The figures of each library whose first and last results are right. The others fail."""
     measured = {}
-    for name, [(_, last_result)] in rivals.ask("answer", inputs).items():
+    for name, last_result in last.items():
         [(first_call, first_result)] = first[name]
         error = float(np.max([error_of(x, expected) for x in (first_result, last_result)]))
-        if error <= TOLERANCE:
+        if error <= tolerance:
             measured[name] = {
                 "median": statistics.median(times[name]),
                 "rounds": times[name],
@@ -89,7 +102,7 @@ def measure(inputs: Inputs, expected: np.ndarray, rivals: Rivals, rounds: int) -
                 "error": error,
             }
         else:
-            rivals.fail(name, f"wrong by {error:.1e}, where {TOLERANCE:.0e} is allowed")
+            rivals.fail(name, f"wrong by {error:.1e}, where {tolerance:.0e} is allowed")
     return measured
 
 

@@ -8,7 +8,6 @@ The first and last results are checked against eager PyTorch. A back end that ge
 time, nor has Tarry if it leaves an operation to PyTorch, and the exit status is then 1.
 """
 
-import statistics
 import sys
 import time
 import warnings
@@ -19,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import assets, report
-from benchmarks.inference import TOLERANCE, error_of
+from benchmarks.inference import TOLERANCE
 from benchmarks.report import Report, figure, ratio, table
 from benchmarks.workers import Rivals, median_call, scratch_folder
 
@@ -87,23 +86,9 @@ class Model:
 
 def measure(rivals: Rivals, rounds: int) -> Report:
     times = rivals.ask("round", ROUND_SECONDS, rounds=rounds)
-    first, last = rivals.ask("first_call"), rivals.ask("run")
-    if ORACLE not in last:
-        return {}
-    measured = {}
-    for name, [last_result] in last.items():
-        [(first_call, first_result)] = first[name]
-        error = float(np.max([error_of(x, last[ORACLE][0]) for x in (first_result, last_result)]))
-        if error <= TOLERANCE:
-            measured[name] = {
-                "median": statistics.median(times[name]),
-                "rounds": times[name],
-                "first_call": first_call,
-                "error": error,
-            }
-        else:
-            rivals.fail(name, f"wrong by {error:.1e}, where {TOLERANCE:.0e} is allowed")
-    return measured
+    first = rivals.ask("first_call")
+    last = {name: result for name, [result] in rivals.ask("run").items()}
+    return judged(rivals, first, times, last, last[ORACLE], TOLERANCE) if ORACLE in last else {}
 
 
 def run(
