@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import assets, report
-from benchmarks.inference import TOLERANCE
+from benchmarks.inference import TOLERANCE, judged
 from benchmarks.report import Report, figure, ratio, table
 from benchmarks.workers import Rivals, median_call, scratch_folder
 
