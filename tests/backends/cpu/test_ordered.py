@@ -54,6 +54,15 @@ def test_argsort_is_stable(each_target, dtype):
             assert np.array_equal(read(build.argsort(data(keys)), CPU), expected)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.uint64])
+def test_argsort_at_every_edge_of_a_vector_and_of_the_network(each_target, dtype):
+    edges = [(1 << power) + step for power in range(7, 13) for step in (-9, -1, 0, 1, 8)]
+    for count in [*range(15, 75), *edges]:
+        keys = rng.integers(0, np.iinfo(dtype).max, (3, count), dtype, endpoint=True)
+        expected = np.argsort(keys, kind="stable")
+        assert np.array_equal(read(build.argsort(data(keys)), CPU), expected), count
+
+
 def test_argsort_of_rows_that_repeat():
     keys = rng.integers(0, 99, (7, 20), np.uint32)
     repeated = build.broadcast(data(keys), (33, 7, 20))

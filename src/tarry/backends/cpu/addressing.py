@@ -250,7 +250,7 @@ class Addressing:
             key = tuple(corner.values())
             if key not in squares:
                 rows = [self._at(index, corner, {}, vector, lane) for lane in range(lanes)]
-                squares[key] = _transpose(self.code, [(array + row).load(lanes) for row in rows])
+                squares[key] = transpose(self.code, [(array + row).load(lanes) for row in rows])
             values.append(squares[key][point[across]])
         return values
 
@@ -271,7 +271,7 @@ class Addressing:
         for point, value in zip(points, values):
             squares[tuple({**point, across: 0}.values())].append(self.code.splat(value, lanes))
         for corner, rows in squares.items():
-            for lane, row in enumerate(_transpose(self.code, rows)):
+            for lane, row in enumerate(transpose(self.code, rows)):
                 place = self._at(index, dict(zip(points[0], corner)), {}, vector, lane)
                 (array + place).store(row)
 
@@ -336,7 +336,7 @@ def _nibbles(code: Function, first: Pointer, lanes: int) -> Value:
     return (words << shifts >> top).to(int8)
 
 
-def _transpose(code: Function, rows: list[Value]) -> list[Value]:
+def transpose(code: Function, rows: list[Value]) -> list[Value]:
     """Swap the off-diagonal blocks of a square down to 128 bits, then turn each of those blocks.
 
     That is done by interleaving, which every processor has one instruction for.

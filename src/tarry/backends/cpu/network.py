@@ -14,16 +14,47 @@ from tarry.codegen.builder import Value
 
 def sort_vectors(code: Function, data: Pointer, count: Value, lanes: int) -> None:
     """Sort `count` vectors, a power of two and at least two, none of which holds a NaN."""
-    # Two sorted runs become one when the second is compared in reverse, and the gap then halved.
+    # Half of the registers hold vectors, and the rest are left for their results.
+    held = code.module.target.vector_registers // 2
     run = [code.integer(2)]
+    with code.when(count >= held, run):
+        with code.loop(0, count * lanes, held * lanes) as first:
+            _sort_in_registers([data + (first + k * lanes) for k in range(held)], lanes)
+        run[0] = code.integer(2 * held)
+    # Two sorted runs become one when the second is compared in reverse, and the gap then halved.
     with code.repeat(run) as again:
         length = run[0]
         for group in (2 << power for power in range(lanes.bit_length() - 1)):
             with code.when(length.equals(count * group)):
                 _merge_lanes(code, data, count, lanes, group)
-        _merge_vectors(code, data, count, lanes, length.min(count), length <= count)
+        _merge_vectors(code, data, count, lanes, length.min(count), length <= count, held)
         run[0] = length * 2
         again.append(length < count * lanes)
+
+
+def _sort_in_registers(places: list[Pointer], lanes: int) -> None:
+    """Batcher's odd-even merge sort, which needs fewer comparisons than a bitonic one."""
+    held = [place.load(lanes) for place in places]
+
+    def merge(members: range) -> None:
+        """Sort these, whose two halves are sorted."""
+        if len(members) > 2:
+            merge(members[::2])
+            merge(members[1::2])
+            members = members[1:-1]
+        for first, second in zip(members[::2], members[1::2]):
+            _order(held, first, second)
+
+    for length in (2 << power for power in range(len(held).bit_length() - 1)):
+        for start in range(0, len(held), length):
+            merge(range(start, start + length))
+    for place, value in zip(places, held):
+        place.store(value)
+
+
+def _order(held: list[Value], first: int, second: int) -> None:
+    left, right = held[first], held[second]
+    held[first], held[second] = left.min(right), left.max(right)
 
 
 def _merge_lanes(code: Function, data: Pointer, count: Value, lanes: int, group: int) -> None:
@@ -48,11 +79,11 @@ def _exchanged(code: Function, own: Value, other: Value, gap: int) -> Value:
 
 
 def _merge_vectors(
-    code: Function, data: Pointer, count: Value, lanes: int, span: Value, is_mirrored: Value
+    code: Function, data: Pointer, count: Value, lanes: int, span: Value, is_mirrored: Value, most: int
 ) -> None:
-    """Compare vectors at gaps from half of `span` down to one, up to three gaps in each pass."""
+    """Compare vectors at gaps from half of `span` down to one, up to `most` vectors at a time."""
     state = [span, is_mirrored.choose(code.integer(-1), 0)]
-    for stages in (3, 2, 1):
+    for stages in reversed(range(1, most.bit_length())):
         width, half = 1 << stages, 1 << stages - 1
         with code.when(state[0] >= width, state), code.repeat(state) as again:
             gap, flip = state[0] >> stages, state[1]
@@ -67,8 +98,7 @@ def _merge_vectors(
                 held += [(upper + step).load(lanes) for step in flipped]
                 for apart in (half >> stage for stage in range(stages)):
                     for k in (k for k in range(width) if not k & apart):
-                        a, b = held[k], held[k + apart]
-                        held[k], held[k + apart] = a.min(b), a.max(b)
+                        _order(held, k, k + apart)
                 for (side, step), value in zip(itertools.product((lower, upper), steps), held):
                     (side + step).store(value)
             state[:] = gap, code.integer(0)

@@ -69,8 +69,9 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
         blocks, lookaheads = _blocks(nest), list(map(nest.lookahead, kernel.find(Load)))
         for table in kernel.find(Table):
             count = sizes.product(loop.extent for loop in table.loops)
-            each = sorting.BYTES_EACH if isinstance(table, Ranking) else table.dtype.itemsize
-            offsets.append(offsets[-1] + aligned(count * each))
+            is_sort = isinstance(table, Ranking)
+            room = sorting.room_for(count) if is_sort else count * table.dtype.itemsize
+            offsets.append(offsets[-1] + aligned(room))
         scratch = offsets[-1]
 
     tasks = sizes.product(

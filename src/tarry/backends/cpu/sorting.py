@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 
 from tarry.backends.cpu import network
+from tarry.backends.cpu.addressing import transpose
 from tarry.backends.cpu.llvm import Function, Pointer
 from tarry.codegen.builder import Value
+from tarry.core import sizes
 from tarry.core.dtypes import bool_, float64, int64
+from tarry.core.sizes import Size
 
-# Room for two copies of the keys and two of their positions.
-BYTES_EACH = 32
+# Two copies of the keys and two of their positions, each in whole cache lines of int64.
+ARRAYS, LINE = 4, 8
 MOST_INSERTIONS = 16
 # The network compares more often than radix sort moves, and wins only while its data is in cache.
 POSITION_BITS = 16
@@ -18,6 +21,11 @@ POSITION_BITS = 16
 # as integers do. With one of those two set, none is a slow denormal either.
 PACKED_BITS = 61
 DIGITS = 256
+
+
+def room_for(count: Size) -> Size:
+    """The bytes that `rank` needs, from the first key on."""
+    return sizes.ceil_divide(count, LINE) * (LINE * ARRAYS * int64.itemsize)
 
 
 def rank(code: Function, keys: Pointer, count: Value) -> None:
@@ -32,12 +40,15 @@ def rank(code: Function, keys: Pointer, count: Value) -> None:
 
 def _rank(code: Function, keys: Pointer, count: Value) -> None:
     counts = code.local_array(DIGITS * keys.dtype.itemsize, int64)
-    result, spare_keys, order, spare_order = (keys.of(int64) + count * part for part in range(4))
+    lanes, length = code.module.target.vector_bits // 64, count + (LINE - 1) & -LINE
+    result, spare_keys, order, spare_order = (keys.of(int64) + length * k for k in range(ARRAYS))
+    # Only keys that are too wide to pack are needed again.
+    packed_order = spare_keys if _dropped_bits(keys) else result
     is_done = [code.constant(0, bool_)]
     with code.when((count > MOST_INSERTIONS) & (count <= 1 << POSITION_BITS), is_done):
-        is_done[0] = _network_sort(code, keys, count, order, spare_keys)
+        is_done[0] = _network_sort(code, keys, count, order, packed_order)
 
-    sorted_order = [spare_keys.address]
+    sorted_order = [packed_order.address]
     with code.when(~is_done[0], sorted_order):
         with code.loop(0, count) as position:
             (order + position).store(position)
@@ -48,9 +59,14 @@ def _rank(code: Function, keys: Pointer, count: Value) -> None:
             arrays = [keys, order, spare_keys, spare_order]
             sorted_order[0] = _radix_sort(code, arrays, count, counts)
 
-    with code.loop(0, count) as position:
-        (result + position).store((code.pointer(sorted_order[0], int64) + position).load())
+    found = code.pointer(sorted_order[0], int64)
+    with code.when(found.address.differs(result.address)), code.loop(0, count, lanes) as position:
+        (result + position).store((found + position).load(lanes))
     code.finish(count)
+
+
+def _dropped_bits(keys: Pointer) -> int:
+    return max(0, keys.dtype.bits - (PACKED_BITS - POSITION_BITS))
 
 
 def _network_sort(
@@ -60,38 +76,44 @@ def _network_sort(
 
     Returns whether those bits were enough, as they always are for keys of up to 32 bits.
     """
-    lanes = code.module.target.vector_bits // 64
-    dropped = max(0, keys.dtype.bits - (PACKED_BITS - POSITION_BITS))
+    lanes, dropped = code.module.target.vector_bits // 64, _dropped_bits(keys)
     vectors = [code.integer(1)]
     with code.repeat(vectors) as again:
         vectors[0] *= 2
         again.append(vectors[0] * lanes < count)
 
-    def pack(position: Value, width: int) -> None:
-        leading = ((keys + position).load(width) >> dropped).to(int64) << POSITION_BITS
-        (room + position).store(leading | (position + code.ramp(width) | 1 << PACKED_BITS))
+    packed = room.of(float64)
+    with code.loop(0, vectors[0] * lanes, lanes) as first:
+        # Past the last key are other parts of the room, and any bits there give way to infinity.
+        positions = first + code.ramp(lanes)
+        leading = ((keys + first).load(lanes) >> dropped).to(int64) << POSITION_BITS
+        both = (leading | positions | 1 << PACKED_BITS).bitcast(float64)
+        (packed + first).store((positions < count).choose(both, math.inf))
+    network.sort_vectors(code, packed, vectors[0], lanes)
+    _unpack(code, room, vectors[0], lanes, count, order)
 
-    whole = count & -lanes
-    with code.loop(0, whole, lanes) as position:
-        pack(position, lanes)
-    with code.loop(whole, count) as position:
-        pack(position, 1)
-    with code.loop(count, vectors[0] * lanes) as position:
-        (room + position).of(float64).store(math.inf)
-    network.sort_vectors(code, room.of(float64), vectors[0], lanes)
-
-    with code.loop(0, lanes) as lane:
-        first = lane * vectors[0]
-        with code.loop(0, (count - first).min(vectors[0])) as k:
-            (order + (first + k)).store(
-                (room + (k * lanes + lane)).load() & (1 << POSITION_BITS) - 1
-            )
     is_sorted = [code.constant(1, bool_)]
     if dropped:
         with code.loop(1, count, 1, is_sorted) as position:
             before, after = ((keys + (order + (position - k)).load()).load() for k in (1, 0))
             is_sorted[0] &= before <= after
     return is_sorted[0]
+
+
+def _unpack(
+    code: Function, room: Pointer, vectors: Value, lanes: int, count: Value, order: Pointer
+) -> None:
+    """Take the first `count` positions out of the network's order, in which a lane is a run."""
+    position_mask = (1 << POSITION_BITS) - 1
+    with code.loop(0, vectors & -lanes, lanes) as k:
+        square = [(room + (k + row) * lanes).load(lanes) & position_mask for row in range(lanes)]
+        for lane, run in enumerate(transpose(code, square)):
+            with code.when((first := vectors * lane + k) < count):
+                (order + first).store(run)
+    with code.when(vectors < lanes), code.loop(0, lanes) as lane:
+        first = lane * vectors
+        with code.loop(0, (count - first).min(vectors)) as k:
+            (order + (first + k)).store((room + (k * lanes + lane)).load() & position_mask)
 
 
 def _insertion_sort(code: Function, keys: Pointer, order: Pointer, count: Value) -> None:
