@@ -33,7 +33,7 @@ from benchmarks.report import Report, figure, ratio, table
 from benchmarks.workers import Rivals, scratch_folder
 
 MODELS = [assets.SMOLLM, assets.GPT2]
-ROUNDS, TOKENS, PROMPT_TOKENS = 3, 128, 256
+ROUNDS, TOKENS, PROMPT_TOKENS = 7, 128, 256
 PROMPT = "Here is a long story. Once upon a time, in a village at the edge of a great forest,"
 # The mean regret allowed, by the width of the weights. A token drawn at random has about 15.
 REGRETS = {16: 0.02, 8: 0.1, 4: 0.6}
