@@ -56,6 +56,54 @@ def test_topk(k, largest):
     assert_same(found, (np.take_along_axis(values, best, 0), best))
 
 
+def stable_top(values, k, largest):
+    """Along the last axis. Ranks can be negated whatever the dtype, and put NaN last."""
+    ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
+    return np.argsort(-ranks if largest else ranks, stable=True)[..., :k]
+
+
+@pytest.mark.parametrize(
+    ("largest", "device"), [(True, "cpu"), (True, "reference"), (False, "reference")]
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_topk_of_long_rows_with_ties_and_extreme_values(dtype, largest, device):
+    rng, edges = np.random.default_rng(0), extremes(dtype)
+    values = rng.integers(0, 100, (6, 1031)).astype(dtype)
+    values[0] = edges[0]
+    values[1] = rng.choice(edges, 1031)
+    values[2, rng.permutation(1031)[: len(edges)]] = edges
+    values[3, -len(edges) :] = edges
+    values[4].sort()
+    best = stable_top(values, 9, largest)
+    found = ty.topk(ty.asarray(values, device=device), 9, largest=largest)
+    assert_same(found, (np.take_along_axis(values, best, 1), best))
+
+
+def test_topk_as_lengths_and_counts_vary():
+    rng = np.random.default_rng(0)
+    for length, k in [(512, 1), (512, 8), (511, 8), *rng.integers((512, 1), (5000, 12), (25, 2))]:
+        values = rng.integers(0, 300, (length, 2), np.int32)
+        found = ty.topk(ty.asarray(values, device="cpu"), int(k), axis=0).indices
+        assert_same(found, stable_top(values.T, k, True).T)
+
+
+def test_topk_of_long_rows_in_batches_of_any_size():
+    rng, rows = np.random.default_rng(0), ty.InputInfo((ty.Dim("rows"), 700), ty.float32)
+    top = ty.compile(lambda x: ty.topk(x, 3).indices, args=[rows])
+    for count in (0, 1, 5):
+        values = rng.standard_normal((count, 700), np.float32)
+        assert_same(top(values), stable_top(values, 3, True))
+
+
+def test_topk_does_not_sort_a_long_row():
+    values = np.random.default_rng(0).standard_normal(100_000, np.float32)
+    x = ty.asarray(values, device="cpu").eval()
+    before = ty.metrics()
+    ty.topk(x, 5).indices.eval()
+    # A sort would store an int64 position for every element.
+    assert (ty.metrics() - before).bytes_allocated < 8 * values.size
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_searchsorted_with_extreme_values(dtype, side):

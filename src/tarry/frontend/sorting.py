@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from tarry.core import dtypes, guards, sizes
-from tarry.core.dtypes import ORDERED, QUANTIZED, bool_, float32, int8, int64, uint8
+from tarry.core.dtypes import ORDERED, QUANTIZED, bool_, float32, int8, int64, uint8, uint64
 from tarry.core.errors import ArgumentError, ShapeError
+from tarry.core.sizes import Size
 from tarry.frontend import arguments, importing, indexing, lines, naming, record
 from tarry.frontend.arguments import Operand
 from tarry.frontend.declaration import operation
 from tarry.frontend.formulas import Term
 from tarry.frontend.storage import static
 from tarry.frontend.tensor import Tensor
-from tarry.ir import build, primitives
+from tarry.ir import build, combiners, primitives
 from tarry.ir.node import Node
+
+# `topk` sifts a row rather than sorts it, given this many elements in all and for each one wanted.
+SHORTEST_SIFTED, SIFTED_FOR_EACH = 512, 64
 
 
 def keys_of(node: Node) -> Node:
@@ -36,11 +41,47 @@ def keys_of(node: Node) -> Node:
     return values.node
 
 
-def _ranking(values: Node, axis: int, descending: bool) -> Node:
+def _ranking(values: Node, axis: int, descending: bool, count: Size | None = None) -> Node:
+    """The positions in order along `axis`: all, or the first `count`."""
     keys, last = keys_of(values), len(values.shape) - 1
     if descending:
         keys = build.elementwise(primitives.NOT, keys)
-    return lines.moved(build.argsort(lines.moved(keys, axis, last)), last, axis)
+    keys = lines.moved(keys, axis, last)
+    return lines.moved(build.argsort(keys) if count is None else _least(keys, count), last, axis)
+
+
+def _least(keys: Node, count: Size) -> Node:
+    """The first `count` positions in the stable order of each row."""
+    last, length = len(keys.shape) - 1, keys.shape[-1]
+
+    def first_of(rows: Node) -> Node:
+        return lines.part(build.argsort(rows), last, 0, count)
+
+    if not (
+        isinstance(length, int)
+        and isinstance(count, int)
+        and count > 0
+        and length >= max(SHORTEST_SIFTED, count * SIFTED_FOR_EACH)
+    ):
+        return first_of(keys)
+    # They all lie in the `count` groups whose least keys come first, or after the last whole group.
+    group = 1 << math.isqrt(length // count).bit_length()
+    batch, (groups, rest) = keys.shape[:-1], divmod(length, group)
+    grouped = build.reshape(lines.part(keys, last, 0, length - rest), (*batch, groups, group))
+    (minima,) = build.reduce(
+        [grouped], (last + 1,), combiners.folding(primitives.MINIMUM, keys.dtype)
+    )
+    chosen = first_of(build.reshape(minima, (*batch, groups)))
+    # Back in the order of the row, which decides between equal keys.
+    chosen = lines.looked_up(chosen, build.argsort(build.convert(chosen, uint64)), last)
+    shape, tail = (*batch, count, group), (*batch, rest)
+    starts = Term(build.broadcast(build.reshape(chosen, (*batch, count, 1)), shape)) * group
+    within = build.reshape(
+        (starts + Term(build.iota(shape, last + 1))).node, (*batch, count * group)
+    )
+    after = Term(build.iota(tail, last)) + Term(build.size(length - rest, tail))
+    places = lines.joined([within, after.node], last)
+    return lines.looked_up(places, first_of(lines.looked_up(keys, places, last)), last)
 
 
 @operation(x=ORDERED, names=naming.kept)
@@ -92,7 +133,7 @@ def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopKR
             origins=record.origins(("the tensor", x)),
         )
     values = record.read(x)
-    best = lines.part(_ranking(values, along, largest), along, 0, count)
+    best = _ranking(values, along, largest, count)
     return TopKResult(
         record.result(lines.looked_up(values, best, along), x.device), record.result(best, x.device)
     )

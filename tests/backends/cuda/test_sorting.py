@@ -76,6 +76,11 @@ def test_other_axes_and_computed_keys(watcher, function):
 
 
 @slow
+def test_the_top_few_of_long_rows(watcher):
+    watcher.check(lambda x: ty.topk(x, 4).indices, with_ties((3, 700), np.int8).astype(np.float32))
+
+
+@slow
 @pytest.mark.parametrize("index_limit", [None, 100])
 def test_one_program_for_every_length(watcher, index_limit):
     watcher.index_limit = index_limit

@@ -79,7 +79,13 @@ def _exchanged(code: Function, own: Value, other: Value, gap: int) -> Value:
 
 
 def _merge_vectors(
-    code: Function, data: Pointer, count: Value, lanes: int, span: Value, is_mirrored: Value, most: int
+    code: Function,
+    data: Pointer,
+    count: Value,
+    lanes: int,
+    span: Value,
+    is_mirrored: Value,
+    most: int,
 ) -> None:
     """Compare vectors at gaps from half of `span` down to one, up to `most` vectors at a time."""
     state = [span, is_mirrored.choose(code.integer(-1), 0)]

@@ -107,8 +107,8 @@ def _unpack(
     position_mask = (1 << POSITION_BITS) - 1
     with code.loop(0, vectors & -lanes, lanes) as k:
         square = [(room + (k + row) * lanes).load(lanes) & position_mask for row in range(lanes)]
-        for lane, run in enumerate(transpose(code, square)):
-            with code.when((first := vectors * lane + k) < count):
+        for column, run in enumerate(transpose(code, square)):
+            with code.when((first := vectors * column + k) < count):
                 (order + first).store(run)
     with code.when(vectors < lanes), code.loop(0, lanes) as lane:
         first = lane * vectors
