@@ -9,6 +9,7 @@ import pytest
 
 import tarry as ty
 from tarry import nn, optim
+from tarry.backends.cuda import driver
 from tarry.backends.cuda.buffers import CudaBuffer
 from tarry.runtime import backends
 from tests.support.gpu.machine import needs_emulator
@@ -20,6 +21,13 @@ VALUES = np.arange(1, 41, dtype=np.float32)
 
 def on(device="cuda", values=VALUES):
     return ty.asarray(values, device=device)
+
+
+def test_more_blocks_than_a_grid_has_is_an_error(monkeypatch):
+    monkeypatch.setattr(driver, "LARGEST_GRID", 3)
+    x = on(values=np.ones(100_003, np.float32))
+    with pytest.raises(ty.EvaluationError, match="blocks of threads"):
+        ty.compile(lambda x: ty.sinh(x) - x)(x)
 
 
 def test_a_result_stays_on_its_gpu():

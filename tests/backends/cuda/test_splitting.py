@@ -102,9 +102,3 @@ def test_a_size_beyond_any_memory_is_not_split_without_end():
     graph = Graph.of([build.elementwise(primitives.NEGATE, huge((1 << 42,)))])
     (call,) = calls_of(plan_program(graph, frozenset(), True, Target()))
     assert is_wide(call)
-
-
-def test_more_blocks_than_a_grid_has_is_an_error():
-    graph = Graph.of([build.elementwise(primitives.NEGATE, huge((1 << 44,)))])
-    with pytest.raises(ty.EvaluationError, match="blocks of threads"):
-        calls_of(plan_program(graph, frozenset(), True, Target()))

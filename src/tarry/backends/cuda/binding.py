@@ -11,11 +11,8 @@ from tarry.backends.cuda.emitter import Emitter
 from tarry.backends.cuda.indices import Signature, inverse_of
 from tarry.backends.cuda.steps import Address, Call
 from tarry.core import sizes
-from tarry.core.errors import EvaluationError
 from tarry.core.sizes import Size, Symbol
 from tarry.schedule.launch import Launch
-
-LARGEST_GRID = (1 << 31) - 1
 
 Evaluator: TypeAlias = Callable[[Mapping[Symbol, int]], Sequence[int]]
 
@@ -90,11 +87,6 @@ class Written(NamedTuple):
         extra: Sequence[Address] = (),
     ) -> Call:
         """Slots -1, -2 and so on stand for the addresses in `extra`."""
-        if grid.blocks > LARGEST_GRID:
-            raise EvaluationError(
-                f"this operation needs {grid.blocks:,} blocks of threads, and a GPU runs at most "
-                f"{LARGEST_GRID:,}: apply it to slices"
-            )
         pointers, scalars, _ = self.signature
         addresses = tuple(
             extra[~slot] if slot < 0 else Address(launch.arrays[slot], offset)

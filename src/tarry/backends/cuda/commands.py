@@ -154,6 +154,11 @@ class ScriptWriter:
                 f"a kernel has {count} parameters, and CUDA takes {driver.MOST_PARAMETERS}: "
                 "evaluate some of its operands' operands first"
             )
+        if (blocks := call.grid[0]) > driver.LARGEST_GRID:
+            raise EvaluationError(
+                f"this operation needs {blocks:,} blocks of threads, and a GPU runs at most "
+                f"{driver.LARGEST_GRID:,}: apply it to slices"
+            )
         return KernelCommand(
             kernels.get(id(call.plan)) or self._likely[id(call.plan)][1],
             slots + tuple([self._scalars[position] for position in call.scalars]),
