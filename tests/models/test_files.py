@@ -126,6 +126,40 @@ def test_a_small_file_that_the_cache_lacks_is_downloaded(hub):
     assert hub.load(NAME, script) == "(7,)"
 
 
+def cache_in_part(hub, *more):
+    """As transformers does: file by file, which leaves no list of the others."""
+    script = f"""
+import contextlib, sys, huggingface_hub.errors, huggingface_hub as client
+for filename in {["config.json", "model.safetensors", *more]}:
+    with contextlib.suppress(client.errors.EntryNotFoundError):
+        client.hf_hub_download(sys.argv[1], filename)
+"""
+    hub.load(NAME, script, HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+
+def test_what_another_program_left_out_of_the_cache_is_downloaded(hub):
+    tiny.write_json(hub.folder / "generation_config.json", {"eos_token_id": 7})
+    cache_in_part(hub)
+    assert hub.load(NAME, LOAD.replace("vocab_size", "eos_token_ids")) == "(7,)"
+
+
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_a_file_that_cannot_be_asked_for_is_named_in_a_warning(hub, offline):
+    cache_in_part(hub)
+    hub.is_down = True
+    script = "import warnings; warnings.showwarning = lambda text, *_: print(text)" + LOAD
+    warning, size = hub.load(NAME, script, HF_HUB_OFFLINE=offline).splitlines()
+    assert warning.startswith(f"generation_config.json of {NAME} is not on this machine")
+    assert size == "260"
+
+
+def test_a_file_that_another_program_found_missing_is_not_asked_for(hub):
+    cache_in_part(hub, "generation_config.json")
+    hub.requests.clear()
+    assert hub.load(NAME) == "260"
+    assert hub.requests == []
+
+
 def test_an_unimplemented_model_is_refused_before_its_weights_download(hub):
     tiny.write_model(hub.folder, "llama", model_type="mamba")
     assert "does not implement model_type" in hub.load(NAME)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -27,6 +28,8 @@ SMALL_FILES = [
     "config_sentence_transformers.json",
     "*_Pooling/config.json",
 ]
+# How long a model that is on this machine waits for the Hub, to learn whether it is all here.
+PATIENCE_SECONDS = 10
 
 
 class ModelFiles:
@@ -65,28 +68,34 @@ class HubFiles(ModelFiles):
         super().__init__(name, cached or _snapshot(name))
 
     def find(self, filename: str) -> Path | None:
-        path = super().find(filename)
-        if path is None and filename in SMALL_FILES and not self._has_asked:
-            # Only the client can tell a file that the model lacks from one not yet downloaded.
-            self._has_asked, self.folder = True, _snapshot(self.name, self.folder.name)
-            return super().find(filename)
+        """Another program may have cached only part of a model, so a small file is asked for."""
+        path, commit = super().find(filename), self.folder.name
+        if path is not None or filename not in SMALL_FILES or _lacks(self.name, commit, filename):
+            return path
+        if not self._has_asked:
+            self._has_asked = True
+            if _is_listed(self.name, commit) or _hub_answers(self.name):
+                self.folder = _snapshot(self.name, commit)
+                path = super().find(filename)
+        if path is None and not _is_listed(self.name, commit):
+            warnings.warn(
+                f"{filename} of {self.name} is not on this machine, and the Hugging Face Hub could "
+                "not be asked whether there is one. If there is, results will differ without it: "
+                "run this once with a network",
+                stacklevel=2,
+            )
         return path
 
     def fetch(self, filename: str) -> Path | None:
-        if path := self.find(filename):
+        path = self.find(filename)
+        if path is not None or filename in SMALL_FILES:
             return path
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-        commit = self.folder.name
         with _hub_errors(self.name):
-            if filename in SMALL_FILES:
-                # Another program may have cached only part of the model. The Hub's client keeps
-                # the commit's list of files, so a file that does not exist is asked for only once.
-                _download_small_files(self.name, commit)
-                return self.find(filename)
             try:
-                return Path(hf_hub_download(self.name, filename, revision=commit))
+                return Path(hf_hub_download(self.name, filename, revision=self.folder.name))
             except LocalEntryNotFoundError:
                 raise  # The Hub did not answer, which is not the same as having no such file.
             except EntryNotFoundError:
@@ -111,19 +120,50 @@ def _cached_snapshot(name: str) -> Path | None:
     return folder if os.path.isfile(folder / "config.json") else None
 
 
+def _lacks(name: str, commit: str, filename: str) -> bool:
+    """Whether the Hub has been asked for this very file, and said that there is none."""
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    return try_to_load_from_cache(name, filename, revision=commit) is _CACHED_NO_EXIST
+
+
+def _is_listed(name: str, commit: str) -> bool:
+    """Whether the client has the commit's list of files. If not, it takes any folder for whole."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        get_cached_repo_tree(name, revision=commit)
+    except CachedRepoTreeNotFoundError:
+        return False
+    return True
+
+
+def _hub_answers(name: str) -> bool:
+    """One request. The client would try for the list of files for half a minute."""
+    from huggingface_hub import model_info
+
+    # It lets through the errors of its HTTP library, which differs between its versions.
+    with suppress(Exception):
+        model_info(name, timeout=PATIENCE_SECONDS)
+        return True
+    return False
+
+
 def _snapshot(name: str, commit: str | None = None) -> Path:
     """The model's folder, with all its small files."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     with _hub_errors(name):
-        try:
-            folder = snapshot_download(
-                name, revision=commit, allow_patterns=SMALL_FILES, local_files_only=True
-            )
-        except LocalEntryNotFoundError:
-            folder = _download_small_files(name, commit)
-    return Path(folder)
+        if commit is not None and _is_listed(name, commit):
+            with suppress(LocalEntryNotFoundError):
+                return Path(
+                    snapshot_download(
+                        name, revision=commit, allow_patterns=SMALL_FILES, local_files_only=True
+                    )
+                )
+        return Path(_download_small_files(name, commit))
 
 
 def _download_small_files(name: str, commit: str | None) -> str:
