@@ -64,20 +64,19 @@ class HubFiles(ModelFiles):
 
     def __init__(self, name: str) -> None:
         cached = _cached_snapshot(name)
-        self._has_asked = cached is None
-        super().__init__(name, cached or _snapshot(name))
+        self._is_whole = None if cached else True
+        """Whether all the small files are here. None until one is missed."""
+        super().__init__(name, cached or _download_small_files(name))
 
     def find(self, filename: str) -> Path | None:
         """Another program may have cached only part of a model, so a small file is asked for."""
         path, commit = super().find(filename), self.folder.name
         if path is not None or filename not in SMALL_FILES or _lacks(self.name, commit, filename):
             return path
-        if not self._has_asked:
-            self._has_asked = True
-            if _is_listed(self.name, commit) or _hub_answers(self.name):
-                self.folder = _snapshot(self.name, commit)
-                path = super().find(filename)
-        if path is None and not _is_listed(self.name, commit):
+        if self._is_whole is None:
+            self._is_whole = _complete(self.name, commit)
+            path = super().find(filename)
+        if path is None and not self._is_whole:
             warnings.warn(
                 f"{filename} of {self.name} is not on this machine, and the Hugging Face Hub could "
                 "not be asked whether there is one. If there is, results will differ without it: "
@@ -150,23 +149,24 @@ def _hub_answers(name: str) -> bool:
     return False
 
 
-def _snapshot(name: str, commit: str | None = None) -> Path:
-    """The model's folder, with all its small files."""
+def _complete(name: str, commit: str) -> bool:
+    """Fetch the small files that the cache lacks. False if nobody can say which those are."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    with _hub_errors(name):
-        if commit is not None and _is_listed(name, commit):
-            with suppress(LocalEntryNotFoundError):
-                return Path(
-                    snapshot_download(
-                        name, revision=commit, allow_patterns=SMALL_FILES, local_files_only=True
-                    )
-                )
-        return Path(_download_small_files(name, commit))
+    if _is_listed(name, commit):
+        with _hub_errors(name), suppress(LocalEntryNotFoundError):
+            snapshot_download(
+                name, revision=commit, allow_patterns=SMALL_FILES, local_files_only=True
+            )
+            return True
+    elif not _hub_answers(name):
+        return False
+    _download_small_files(name, commit)
+    return _is_listed(name, commit)
 
 
-def _download_small_files(name: str, commit: str | None) -> str:
+def _download_small_files(name: str, commit: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -177,7 +177,10 @@ def _download_small_files(name: str, commit: str | None) -> str:
             super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
     bar = None if sys.stderr.isatty() else Hidden
-    return snapshot_download(name, revision=commit, allow_patterns=SMALL_FILES, tqdm_class=bar)
+    with _hub_errors(name):
+        return Path(
+            snapshot_download(name, revision=commit, allow_patterns=SMALL_FILES, tqdm_class=bar)
+        )
 
 
 def locate(name_or_folder: str | os.PathLike[str]) -> ModelFiles:

@@ -24,6 +24,7 @@ def on(device="cuda", values=VALUES):
 
 
 def test_more_blocks_than_a_grid_has_is_an_error(monkeypatch):
+    assert driver.LARGEST_GRID == 2**31 - 1
     monkeypatch.setattr(driver, "LARGEST_GRID", 3)
     x = on(values=np.ones(100_003, np.float32))
     with pytest.raises(ty.EvaluationError, match="blocks of threads"):

@@ -8,12 +8,13 @@ from tarry.backends.cpu import network
 from tarry.backends.cpu.addressing import transpose
 from tarry.backends.cpu.llvm import Function, Pointer
 from tarry.codegen.builder import Value
-from tarry.core import sizes
 from tarry.core.dtypes import bool_, float64, int64
+from tarry.core.pool import ALIGNMENT
 from tarry.core.sizes import Size
+from tarry.schedule.memory import aligned
 
-# Two copies of the keys and two of their positions, each in whole cache lines of int64.
-ARRAYS, LINE = 4, 8
+# Two copies of the keys and two of their positions. Each is aligned, and so holds whole vectors.
+ARRAYS = 4
 MOST_INSERTIONS = 16
 # The network compares more often than radix sort moves, and wins only while its data is in cache.
 POSITION_BITS = 16
@@ -25,7 +26,7 @@ DIGITS = 256
 
 def room_for(count: Size) -> Size:
     """The bytes that `rank` needs, from the first key on."""
-    return sizes.ceil_divide(count, LINE) * (LINE * ARRAYS * int64.itemsize)
+    return ARRAYS * aligned(count * int64.itemsize)
 
 
 def rank(code: Function, keys: Pointer, count: Value) -> None:
@@ -40,7 +41,8 @@ def rank(code: Function, keys: Pointer, count: Value) -> None:
 
 def _rank(code: Function, keys: Pointer, count: Value) -> None:
     counts = code.local_array(DIGITS * keys.dtype.itemsize, int64)
-    lanes, length = code.module.target.vector_bits // 64, count + (LINE - 1) & -LINE
+    lanes, line = code.module.target.vector_bits // 64, ALIGNMENT // int64.itemsize
+    length = count + (line - 1) & -line
     result, spare_keys, order, spare_order = (keys.of(int64) + length * k for k in range(ARRAYS))
     # Only keys that are too wide to pack are needed again.
     packed_order = spare_keys if _dropped_bits(keys) else result

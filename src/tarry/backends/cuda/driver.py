@@ -21,6 +21,7 @@ Handle: TypeAlias = Any
 OLDEST_VERSION = 13000
 # The driver takes 32,764 bytes of parameters.
 MOST_PARAMETERS = 4095
+# Blocks along a grid's first axis.
 LARGEST_GRID = (1 << 31) - 1
 
 # After one of these the context is dead, and every later call returns the same.
