@@ -28,7 +28,6 @@ from tarry.schedule.memory import aligned
 THREADS = Symbol("threads", 1, hint=2)
 
 # A packed block of the right factor, which stays in L2 while every row passes over it.
-# Processors with AVX-512 have twice the L2 or more, and take a block twice as large.
 RIGHT_BLOCK_BYTES = 1 << 18
 # The most depth or width of that block. A tile's rows, this deep, fill a third of L1.
 BLOCK_SIDE = 512
@@ -54,15 +53,13 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    block_bytes: int
 
     @staticmethod
     def for_target(dtype: DType, target: Target) -> Tile:
         # Beside the accumulators there must be room for a row of the panel and one broadcast.
         # Layers tend to be a power of two wide, so AVX-512 takes 64 floats rather than 48.
         rows, vectors = (8, 3) if target.is_arm else (6, target.vector_registers // 8)
-        block_bytes = RIGHT_BLOCK_BYTES * (2 if target.has("avx512f") else 1)
-        return Tile(dtype, rows, vectors, target.vector_bits // dtype.bits, block_bytes)
+        return Tile(dtype, rows, vectors, target.vector_bits // dtype.bits)
 
     @staticmethod
     def panel_bytes(target: Target) -> int:
@@ -96,7 +93,7 @@ class Tile(NamedTuple):
         """The bytes before the tables of lines and runs, the packed factors, and the sums."""
         lines, runs = 8 * (self.tallest_strip + self.rows), 16 * (BLOCK_SIDE + 1)
         left = self.tallest_strip * self.stride * self.dtype.itemsize
-        right = self.block_bytes + BLOCK_SIDE * self.columns * self.dtype.itemsize
+        right = RIGHT_BLOCK_BYTES + BLOCK_SIDE * self.columns * self.dtype.itemsize
         return list(accumulate(map(aligned, (lines, runs, left, right)), initial=0))
 
 
@@ -188,7 +185,7 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
 def _deepest(product: Product, right: Term) -> int:
     """The most terms in a block."""
     (row, column, depth), tile = product.axes, product.tile
-    columns, elements = typical(column.extent), tile.block_bytes // tile.dtype.itemsize
+    columns, elements = typical(column.extent), RIGHT_BLOCK_BYTES // tile.dtype.itemsize
     is_wide = columns >= BLOCK_SIDE and product.panel_stride is None
     if is_wide and typical(row.extent) <= FEW_ROWS and products.supplier(right, depth, column):
         # Packing is most of the work, and reads memory best in a shallow block of long rows.
@@ -197,9 +194,8 @@ def _deepest(product: Product, right: Term) -> int:
         # With so few panels little is reused from L1, and whole rows stream best.
         deepest = elements // (-(-columns // tile.columns) * tile.columns)
     elif product.run is None or tile.dtype.itemsize > 4:
-        # A factor that has to be packed is packed again for each block of columns: widen those,
-        # until one holds every column.
-        deepest = min(max(elements // max(columns, 1), BLOCK_SIDE // 2), BLOCK_SIDE)
+        # A factor that has to be packed is packed again for each block of columns: widen those.
+        deepest = BLOCK_SIDE // 2
     else:
         deepest = BLOCK_SIDE
     if product.is_symmetric:
@@ -275,7 +271,7 @@ def arrange(
     tasks = sizes.minimum(tasks, _at_least_one(volume // SERIAL_PRODUCTS))
     batches = _at_least_one(sizes.product(loop.extent for loop in batch))
     # A convolution prefetches its next block of weights, which needs room of its own.
-    block_bytes = tile.block_bytes // (2 if product.parts(kernel)[0].is_convolution else 1)
+    block_bytes = RIGHT_BLOCK_BYTES // (2 if product.parts(kernel)[0].is_convolution else 1)
     fitting = _at_least_one(
         block_bytes // tile.dtype.itemsize // product.block_depth // tile.columns
     )
