@@ -40,6 +40,8 @@ FEW_ROWS = 48
 CACHE_WAY = 4096
 # Tasks for each thread, where more of them cost nothing.
 TASKS_EACH = 16
+# The width of such a task, below which its rows are read too often for the work done on them.
+FEWEST_COLUMNS = 64
 # The rows of the tile that finishes a strip: the fewest that keep the multipliers busy.
 SHORT_TILE = 4
 # Products below which a second thread costs more than it saves.
@@ -254,6 +256,48 @@ def _even_block(extent: Size, largest: Size, step: int, multiple: Size = 1) -> t
     return _at_least_one(sizes.ceil_divide(extent, count * step)) * step, count
 
 
+class _Side(NamedTuple):
+    """How tasks may divide the rows or the columns."""
+
+    loop: Variable
+    largest: Size
+    smallest: int
+    step: int
+
+    def cut(self, wanted: Size) -> tuple[Size, Size]:
+        """The length and the count of blocks: `wanted` or a multiple, if there is room for them."""
+        most = _at_least_one((self.loop.extent + self.step - 1) // self.smallest)
+        return _even_block(self.loop.extent, self.largest, self.step, sizes.minimum(wanted, most))
+
+
+def _blocks(kernel: Kernel, product: Product, tasks: Size) -> dict[Variable, Size]:
+    """The sides of about `tasks` tasks. The one that threads divide between them comes first."""
+    (row, column, _), tile = product.axes, product.tile
+    # A convolution prefetches its next block of weights, which needs room of its own.
+    block_bytes = RIGHT_BLOCK_BYTES // (2 if product.parts(kernel)[0].is_convolution else 1)
+    fitting = _at_least_one(
+        block_bytes // tile.dtype.itemsize // product.block_depth // tile.columns
+    )
+    widest = sizes.minimum(fitting * tile.columns, tile.block_columns)
+    if product.panel_stride is None:
+        rows = _Side(row, BLOCK_ROWS, tile.strip_rows, tile.strip_rows)
+        columns = _Side(column, widest, tile.columns, tile.columns)
+    else:
+        rows = _Side(row, BLOCK_ROWS, tile.strip_rows, tile.rows)
+        columns = _Side(column, widest, max(FEWEST_COLUMNS, tile.columns), tile.columns)
+    shorter, longer = sorted((rows, columns), key=lambda side: typical(side.loop.extent))
+    if product.panel_stride is not None and product.run is None:
+        # Each block of columns packs the left factor again.
+        shorter, longer = columns, rows
+    # Cut the longer side until there are enough tasks. If it runs out, the shorter has to help.
+    _, across = shorter.cut(1)
+    length, along = longer.cut(sizes.ceil_divide(tasks, across))
+    width, _ = shorter.cut(_at_least_one(tasks // along))
+    # A thread is dealt neighbouring tasks, and so keeps to its own part of the larger factor. If
+    # that is the rows, it most likely wrote them itself, and they are in its own cache.
+    return {longer.loop: length, shorter.loop: width}
+
+
 def arrange(
     kernel: Kernel, product: Product
 ) -> tuple[dict[Variable, Layout], dict[Variable, Size], Size, Size]:
@@ -270,33 +314,11 @@ def arrange(
     tasks = THREADS * (1 if product.panel_stride is None else TASKS_EACH)
     tasks = sizes.minimum(tasks, _at_least_one(volume // SERIAL_PRODUCTS))
     batches = _at_least_one(sizes.product(loop.extent for loop in batch))
-    # A convolution prefetches its next block of weights, which needs room of its own.
-    block_bytes = RIGHT_BLOCK_BYTES // (2 if product.parts(kernel)[0].is_convolution else 1)
-    fitting = _at_least_one(
-        block_bytes // tile.dtype.itemsize // product.block_depth // tile.columns
-    )
-    widest = sizes.minimum(fitting * tile.columns, tile.block_columns)
-    blocks: dict[Variable, Size] = dict.fromkeys(batch, 1) | {
-        column: column.extent,
-        row: row.extent,
-    }
-    if not product.is_symmetric:
-        limits: dict[Variable, tuple[Size, int]] = {
-            row: (BLOCK_ROWS, tile.strip_rows),
-            column: (widest, tile.columns),
-        }
-        shorter, longer = sorted(limits, key=lambda loop: typical(loop.extent))
-        if product.panel_stride is not None and product.run is None:
-            # Each block of columns packs the left factor again.
-            shorter, longer = column, row
-        blocks[shorter], count = _even_block(shorter.extent, *limits[shorter])
-        # Cut the longer side finer until every thread has a task.
-        wanted = _at_least_one(sizes.ceil_divide(tasks, batches * count))
-        blocks[longer], _ = _even_block(longer.extent, *limits[longer], wanted)
-        # With many threads it may run out of tiles first, and the shorter side has to help.
-        most = _at_least_one(sizes.ceil_divide(longer.extent, limits[longer][1]))
-        wanted = _at_least_one(sizes.minimum(tasks, THREADS) // (batches * most))
-        blocks[shorter], _ = _even_block(shorter.extent, *limits[shorter], wanted)
+    blocks: dict[Variable, Size] = dict.fromkeys(batch, 1)
+    if product.is_symmetric:
+        blocks |= {column: column.extent, row: row.extent}
+    else:
+        blocks |= _blocks(kernel, product, _at_least_one(sizes.ceil_divide(tasks, batches)))
 
     layouts = dict.fromkeys(batch, Layout())
     layouts[row] = Layout(is_exact=False)
