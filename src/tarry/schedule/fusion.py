@@ -145,7 +145,7 @@ class _Fusion:
             # A contraction is faster on the codes, however often it reads them.
             return True
         return not is_wasteful or all(
-            _may_repeat(recipe, use, count, estimates.volume(node))
+            _may_repeat(recipe, use, count, estimates.volume(node), is_shared=len(uses) > 1)
             for use, count in zip(uses, counts)
         )
 
@@ -335,14 +335,15 @@ def _is_tangled(uses: list[Use]) -> bool:
     return any(sum(map(len, map(indexing.operations_in, at))) > MOST_DIVISIONS for _, at in uses)
 
 
-def _may_repeat(recipe: Recipe, use: Use, evaluations: int, volume: int) -> bool:
+def _may_repeat(recipe: Recipe, use: Use, evaluations: int, volume: int, *, is_shared: bool) -> bool:
     """Whether one use may compute a value that is also computed elsewhere, or more than once."""
     if not recipe.is_cheap:
         return False
     if evaluations <= max(volume, NEGLIGIBLE_WORK):
         return True
     if use.group.is_packed(use.at):
-        return recipe.cost <= 2 and recipe.loads <= 1
+        # Stored, what several products share is read by all of them where it lies.
+        return recipe.cost <= (1 if is_shared else 2) and recipe.loads <= 1
     return recipe.cost <= 1 and recipe.loads <= 1 and not use.group.is_folded(use.at)
 
 

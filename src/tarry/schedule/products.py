@@ -16,6 +16,9 @@ from tarry.schedule.loops import magnitude
 
 # Terms over which a load's pace is judged: more than any packed format has in a block.
 _SAMPLE = 256
+# Beyond these rows, packing the weights is a small part of the work, and results are best made in
+# the order in which they are stored. Weights that are widened are copied either way round.
+MOST_TURNED_ROWS = 128
 
 
 class Sides(NamedTuple):
@@ -54,7 +57,9 @@ def sides_of(kernel: Kernel) -> Sides | None:
         row, column, left, right = column, row, right, left
     # With few rows, packing a large right factor moves more than turning the result around does.
     rows, columns, terms = (typical(loop.extent) for loop in (row, column, depth))
-    if rows * (terms + columns) <= columns * terms and supplier(right, column, depth) is not None:
+    most = MOST_TURNED_ROWS if isinstance(right, Load) else MOST_TURNED_ROWS // 2
+    are_few = rows <= most and rows * (terms + columns) <= columns * terms
+    if are_few and supplier(right, column, depth) is not None:
         return Sides(fold, column, row, right, left)
     return Sides(fold, row, column, left, right)
 

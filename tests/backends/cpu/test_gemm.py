@@ -84,11 +84,11 @@ def test_every_way_of_ending_a_strip(rows):
     checked(lambda xp, a, b: a @ b, *whole_numbers((rows, 19), (19, 40), dtype=np.float32), rtol=0)
 
 
-@pytest.mark.parametrize(("tokens", "packings"), [(192, 1), (197, 3)])
-def test_products_that_share_a_factor_pack_it_once(tokens, packings):
+@pytest.mark.parametrize(("features", "packings"), [(192, 1), (197, 3)])
+def test_products_that_share_a_factor_pack_it_once(features, packings):
     # 192 is a whole number of panels on every target.
-    inputs = whole_numbers((tokens, 400), (400, 400), (390, 400), dtype=np.float32)
-    used = checked(lambda xp, x, u, v: (x @ u.T, x @ v.T), *inputs, rtol=0)
+    inputs = whole_numbers((features, 400), (400, 400), (390, 400), dtype=np.float32)
+    used = checked(lambda xp, w, x, y: (x @ w.T, y @ w.T), *inputs, rtol=0)
     assert used.kernels_run == packings + 2
 
 

@@ -17,7 +17,7 @@ from tarry.backends.cpu.tiling import BLOCK_SIDE, SHORT_TILE, Product, Tile
 from tarry.backends.cpu.vectorise import LARGEST_BODY, Layout
 from tarry.codegen.builder import Value
 from tarry.core import sizes
-from tarry.core.dtypes import int64
+from tarry.core.dtypes import int8, int64
 from tarry.core.sizes import Size, Symbol, Variable
 from tarry.schedule.kernel import Apply, Kernel, Load, Panels, Result, Store, Term, in_order
 
@@ -29,6 +29,8 @@ _LINES, _RUNS, _LEFT, _RIGHT, _SUMS = range(-1, -6, -1)
 _ROW, _COLUMN, _DEPTH, _PANEL = map(Symbol, ("row", "column", "depth", "panel"))
 # The depth of the current block, and the row that the sums in scratch memory begin with.
 _HEIGHT, _SUMS_ROW = Symbol("height"), Symbol("sums_row")
+# Where the part of the right factor begins that a strip prefetches.
+_NEXT_COLUMN, _NEXT_DEPTH = Symbol("next_column"), Symbol("next_depth")
 # Rows of a row-major right factor that are packed together: a stream each for the prefetcher.
 _PACKED_ROWS = 4
 
@@ -83,7 +85,7 @@ def emit_product(
                 depths.stop - first,
                 first,
                 *_destination(emitter, kernel.stores[0], product, corner),
-                *_wanted(emitter, kernel, product, corner),
+                *_wanted(emitter, kernel, product, corner, rows.stop - top, columns),
                 strip.stop.equals(rows.stop).choose(ahead, 0)
                 if fold.is_convolution
                 else code.integer(0),
@@ -170,25 +172,47 @@ def _destination(
     (row, column, _), dtype = product.axes, store.value.dtype
     if dtype is not product.tile.dtype or sizes.coefficient_of(store.index, column) != 1:
         return emitter.arrays[_SUMS].address, emitter.code.integer(0)
-    return _rows_in(emitter, Load(dtype, (), store.index, (), store.slot), row, corner, 0)
+    return _rows_in(emitter, Load(dtype, (), store.index, (), store.slot), row, corner)
 
 
 def _wanted(
-    emitter: Emitter, kernel: Kernel, product: Product, corner: Corner
+    emitter: Emitter,
+    kernel: Kernel,
+    product: Product,
+    corner: Corner,
+    rows_left: Value,
+    columns: Range,
 ) -> tuple[Value, Value]:
-    """The rows of the left factor that are read after the strip's, for prefetching."""
-    if product.supplier is None:
-        return emitter.arrays[_SUMS].address, emitter.code.integer(0)
-    skipped = product.tile.strip_rows if product.run is None else product.tile.rows
-    return _rows_in(emitter, kernel.find(Load)[product.supplier], product.axes[0], corner, skipped)
+    """What a strip prefetches: the left factor's rows that are read after its own.
+
+    Weights are likelier to be far away than those are. So the last strips that pass over a block
+    ask for the next block's columns instead, one for each of their rows.
+    """
+    (row, column, depth), tile, loads = product.axes, product.tile, kernel.find(Load)
+    addressing = emitter.addressing
+    first, stride = emitter.arrays[_SUMS].address, emitter.code.integer(0)
+    if product.supplier is not None:
+        following = {**corner, row: _ROW + (tile.strip_rows if product.run is None else tile.rows)}
+        first, stride = _rows_in(emitter, loads[product.supplier], row, following)
+    if product.right_supplier is None:
+        return first, stride
+    reached = addressing.index(_DEPTH + _HEIGHT)
+    is_deeper = reached < addressing.index(depth.extent)
+    fetched = columns.stop - columns.start - rows_left
+    addressing.bind(_NEXT_DEPTH, is_deeper.choose(reached, 0))
+    addressing.bind(_NEXT_COLUMN, is_deeper.choose(columns.start, columns.stop) + fetched.max(0))
+    following = {column: _NEXT_COLUMN, depth: _NEXT_DEPTH}
+    weights, weight_stride = _rows_in(emitter, loads[product.right_supplier], column, following)
+    is_late = fetched > -tile.strip_rows
+    return is_late.choose(weights, first), is_late.choose(weight_stride, stride)
 
 
-def _rows_in(
-    emitter: Emitter, load: Load, row: Variable, corner: Corner, skipped: int
-) -> tuple[Value, Value]:
-    """The address of a row some way into the strip, and the bytes from there to the next."""
+def _rows_in(emitter: Emitter, load: Load, row: Variable, corner: Corner) -> tuple[Value, Value]:
+    """The address of the element at `corner`, and the bytes from there to the next `row`."""
     array = emitter.arrays[load.slot].of(load.dtype)
-    indices = (sizes.substitute(load.index, {**corner, row: _ROW + skipped + k}) for k in (0, 1))
+    indices = [sizes.substitute(load.index, {**corner, row: corner[row] + k}) for k in (0, 1)]
+    if load.dtype.is_packed:
+        array, indices = array.of(int8), [index // 2 for index in indices]
     first, second = ((array + emitter.addressing.index(index)).address for index in indices)
     return first, second - first
 

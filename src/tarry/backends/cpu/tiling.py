@@ -109,6 +109,8 @@ class Product(NamedTuple):
     """Whether that is less than the whole depth."""
     supplier: int | None = None
     """Which of the kernel's loads to prefetch the left factor's next rows from."""
+    right_supplier: int | None = None
+    """Which to prefetch the right factor's next block from, if it is packed from whole columns."""
     panel_stride: Size | None = None
     """The distance between the right factor's panels, if it is already laid out in them."""
     block_depth: Size = 0
@@ -176,9 +178,14 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
     if not fold.is_convolution and _rows_collide(left, row, column):
         run = None
     has_gaps = run is not None and isinstance(left, Load) and left.stride(depth) != 1
-    source = None if has_gaps else products.supplier(left, row, depth)
-    supplier = None if source is None else kernel.find(Load).index(source)
-    product = Product((row, column, depth), tile, run, has_gaps, supplier, panel_stride)
+    # Prefetching the right factor makes its blocks narrower, which a packed left would pay for.
+    prefetches_right = panel_stride is None and run is not None
+    suppliers = (
+        None if has_gaps else products.supplier(left, row, depth),
+        products.supplier(right, column, depth) if prefetches_right else None,
+    )
+    of_left, of_right = (None if x is None else kernel.find(Load).index(x) for x in suppliers)
+    product = Product((row, column, depth), tile, run, has_gaps, of_left, of_right, panel_stride)
     product = product._replace(is_symmetric=_is_symmetric(kernel, left, right, row, column, tile))
     block_depth, _ = _even_block(longest(depth), _deepest(product, right), tile.lanes)
     return product._replace(block_depth=block_depth)
@@ -273,8 +280,9 @@ class _Side(NamedTuple):
 def _blocks(kernel: Kernel, product: Product, tasks: Size) -> dict[Variable, Size]:
     """The sides of about `tasks` tasks. The one that threads divide between them comes first."""
     (row, column, _), tile = product.axes, product.tile
-    # A convolution prefetches its next block of weights, which needs room of its own.
-    block_bytes = RIGHT_BLOCK_BYTES // (2 if product.parts(kernel)[0].is_convolution else 1)
+    # A next block of weights that is prefetched needs room of its own.
+    prefetches = product.parts(kernel)[0].is_convolution or product.right_supplier is not None
+    block_bytes = RIGHT_BLOCK_BYTES // (2 if prefetches else 1)
     fitting = _at_least_one(
         block_bytes // tile.dtype.itemsize // product.block_depth // tile.columns
     )
@@ -311,9 +319,10 @@ def arrange(
     volume = sizes.product(map(longest, (*kernel.loops, depth)))
 
     # Where tasks do not each pack the right factor, small ones even out the threads.
-    tasks = THREADS * (1 if product.panel_stride is None else TASKS_EACH)
-    tasks = sizes.minimum(tasks, _at_least_one(volume // SERIAL_PRODUCTS))
+    # Otherwise one each will do, unless a few batches would share out unevenly.
     batches = _at_least_one(sizes.product(loop.extent for loop in batch))
+    tasks = THREADS * (sizes.minimum(batches, 2) if product.panel_stride is None else TASKS_EACH)
+    tasks = sizes.minimum(tasks, _at_least_one(volume // SERIAL_PRODUCTS))
     blocks: dict[Variable, Size] = dict.fromkeys(batch, 1)
     if product.is_symmetric:
         blocks |= {column: column.extent, row: row.extent}
