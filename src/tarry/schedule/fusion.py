@@ -335,7 +335,9 @@ def _is_tangled(uses: list[Use]) -> bool:
     return any(sum(map(len, map(indexing.operations_in, at))) > MOST_DIVISIONS for _, at in uses)
 
 
-def _may_repeat(recipe: Recipe, use: Use, evaluations: int, volume: int, *, is_shared: bool) -> bool:
+def _may_repeat(
+    recipe: Recipe, use: Use, evaluations: int, volume: int, *, is_shared: bool
+) -> bool:
     """Whether one use may compute a value that is also computed elsewhere, or more than once."""
     if not recipe.is_cheap:
         return False

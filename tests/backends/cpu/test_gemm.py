@@ -92,6 +92,45 @@ def test_products_that_share_a_factor_pack_it_once(features, packings):
     assert used.kernels_run == packings + 2
 
 
+MASKS = {
+    "causal": lambda xp, rows, columns, given: columns <= rows,
+    "the future": lambda xp, rows, columns, given: columns > rows + 40,
+    "a band": lambda xp, rows, columns, given: xp.abs(columns - rows) < 9,
+    "padding": lambda xp, rows, columns, given: columns < 33,
+    "nothing": lambda xp, rows, columns, given: columns < 0,
+    "an array": lambda xp, rows, columns, given: given,
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(77, 24, 131), (30, 700, 600)])
+def test_sums_that_a_mask_discards(mask, rows, depth, columns, each_target):
+    def masked(xp, a, b, given):
+        kept = MASKS[mask](xp, xp.arange(rows)[:, None], xp.arange(columns), given)
+        return xp.where(kept, a @ b.T * 2, -1), xp.where(kept, 3, (a + 1) @ b.T)
+
+    # Lone elements, so that some strips need a panel for the sake of one sum.
+    given = np.random.default_rng(0).random((rows, columns)) < 0.002
+    factors = whole_numbers((rows, depth), (columns, depth), dtype=np.float32)
+    checked(masked, *factors, given, rtol=0)
+
+
+def test_a_masked_product_that_is_also_needed_whole():
+    def twice(xp, a, b):
+        product = a @ b
+        kept = xp.where(xp.arange(90) < 5, product, 0)
+        return kept + product, product, xp.where(product > 0, product, 1)
+
+    checked(twice, *whole_numbers((50, 20), (20, 90), dtype=np.float32), rtol=0)
+
+
+@pytest.mark.parametrize(("features", "dtype"), [(576, np.float32), (211, np.float16)])
+@pytest.mark.parametrize("tokens", [64, 65, 128, 129, 256])
+def test_a_linear_layer_on_either_side_of_being_turned(tokens, features, dtype):
+    inputs = whole_numbers((tokens, 600), (features, 600), dtype=dtype)
+    checked(lambda xp, x, w: xp.astype(x, xp.float32) @ xp.astype(w, xp.float32).T, *inputs, rtol=0)
+
+
 def test_a_factor_laid_out_ahead_at_any_size():
     tokens = ty.Dim("tokens")
     (weight,) = whole_numbers((1200, 1100), dtype=np.float32)

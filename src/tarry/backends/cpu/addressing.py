@@ -80,18 +80,9 @@ class Addressing:
 
     def _compute(self, size: sizes.Expression) -> Value:
         if isinstance(size, Operation):
-            left, right = self.index(size.left), self.index(size.right)
-            if size.name in ("min", "max"):
-                return left.min(right) if size.name == "min" else left.max(right)
-            if isinstance(size.right, int) and size.right > 0 and size.right.bit_count() == 1:
-                shift = size.right.bit_length() - 1
-                return left & size.right - 1 if size.name == "mod" else left >> shift
-            # Divisors are extents. One that is zero belongs to a loop that does not run.
-            right = right.max(1)
-            rest = left % right
-            if size.name == "mod":
-                return (rest < 0).choose(rest + right, rest)
-            return left / right - (rest < 0).to(int64)
+            # LLVM would divide again at every trip of an inner loop.
+            with self.code.hoisting(divisors_are_positive=True):
+                return self._operation(size)
         assert not isinstance(size, Symbol), f"{size} is not bound"
         *others, (atoms, coefficient) = size.terms
         if others:
@@ -100,6 +91,20 @@ class Addressing:
         if coefficient != 1:
             return self.index(sizes.product(atoms)) * coefficient
         return self.index(atoms[0]) * self.index(sizes.product(atoms[1:]))
+
+    def _operation(self, size: Operation) -> Value:
+        left, right = self.index(size.left), self.index(size.right)
+        if size.name in ("min", "max"):
+            return left.min(right) if size.name == "min" else left.max(right)
+        if isinstance(size.right, int) and size.right > 0 and size.right.bit_count() == 1:
+            shift = size.right.bit_length() - 1
+            return left & size.right - 1 if size.name == "mod" else left >> shift
+        # Divisors are extents. One that is zero belongs to a loop that does not run.
+        right = right.max(1)
+        rest = left % right
+        if size.name == "mod":
+            return (rest < 0).choose(rest + right, rest)
+        return left / right - (rest < 0).to(int64)
 
     def _at(
         self,

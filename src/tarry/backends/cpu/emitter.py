@@ -22,7 +22,7 @@ from tarry.backends.cpu.vectorise import Layout, can_mask
 from tarry.codegen import elements
 from tarry.codegen.builder import Value
 from tarry.core import sizes
-from tarry.core.dtypes import float32, int64
+from tarry.core.dtypes import bool_, float32, int64
 from tarry.core.sizes import Size, Symbol, Variable
 from tarry.ir import primitives
 from tarry.ir.combiners import Combiner
@@ -111,6 +111,13 @@ class Emitter:
             for store in stores:
                 array = self.arrays[store.slot if table is None else table].of(store.value.dtype)
                 self._store(array, store.index, store.value)
+
+    def anywhere(self, ranges: Sequence[Range], condition: Term) -> Value:
+        """Whether `condition` holds at any point of `ranges`, whose layouts have no copies."""
+        found = [self.code.constant(False, bool_)]
+        for _ in self._loops(ranges, [condition], found):
+            found[0] |= self.code.any_lane(self._at(condition, {}))
+        return found[0]
 
     def _store(self, array: Pointer, index: Size, term: Term) -> None:
         addressing = self.addressing

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from tarry.backends.cpu import masking
 from tarry.backends.cpu.emitter import Emitter, Range
-from tarry.backends.cpu.llvm import Pointer
+from tarry.backends.cpu.llvm import Function, Pointer
 from tarry.backends.cpu.microkernel import Arguments
 from tarry.backends.cpu.tiling import BLOCK_SIDE, SHORT_TILE, Product, Tile
 from tarry.backends.cpu.vectorise import LARGEST_BODY, Layout
@@ -55,6 +56,7 @@ def emit_product(
             addressing.open(loop, ranges[loop].start, Layout())
     rows, columns, whole_depth = ranges[row], ranges[column], emitter.whole(depth)
     addressing.bind(_COLUMN, columns.start)
+    mask = None if product.is_symmetric else masking.mask_of(kernel, column)
     block_depth, total_depth = addressing.index(product.block_depth), whole_depth.stop
 
     # A product of no depth still makes one pass, which sets the sums to zero.
@@ -73,6 +75,17 @@ def emit_product(
             addressing.bind(_ROW, top)
             skipped = top - top % tile.columns if product.is_symmetric else code.integer(0)
             sums = emitter.arrays[_SUMS] + addressing.index((_ROW - _SUMS_ROW) * tile.stride)
+            stop = columns.stop
+            if mask is not None:
+                stop = masking.needed_columns(emitter, mask, strip, columns, tile.columns)
+                _clear(
+                    code,
+                    sums,
+                    strip.stop - top,
+                    stop - columns.start,
+                    columns.stop - columns.start,
+                    tile,
+                )
             _list_lines(emitter, product, left, strip, depths)
             arguments = Arguments(
                 emitter.arrays[_LINES].address,
@@ -81,7 +94,7 @@ def emit_product(
                 panel_stride,
                 (sums + skipped).address,
                 strip.stop - top,
-                columns.stop - columns.start - skipped,
+                stop - columns.start - skipped,
                 depths.stop - first,
                 first,
                 *_destination(emitter, kernel.stores[0], product, corner),
@@ -106,6 +119,16 @@ def _strips(emitter: Emitter, rows: Range, tile: Tile) -> Iterator[Range]:
     with emitter.code.loop(rows.start, last, tile.strip_rows) as top, emitter.scope():
         stop = top + tile.strip_rows
         yield rows._replace(start=top, stop=(stop < last).choose(stop, rows.stop))
+
+
+def _clear(
+    code: Function, sums: Pointer, rows: Value, start: Value, stop: Value, tile: Tile
+) -> None:
+    """Zero the sums that are left out. The epilogue still works on them, and junk could be slow."""
+    with code.loop(0, rows) as row, code.loop(start, stop, tile.lanes) as column:
+        (sums + (row * tile.stride + column)).store(
+            code.splat(code.constant(0, tile.dtype), tile.lanes)
+        )
 
 
 def _right_block(

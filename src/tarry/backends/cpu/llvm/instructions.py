@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"}
 # Instructions that must stay where they are written: they could trap, or are not arithmetic.
-_PINNED = ("load", "phi", "call {", "sdiv", "udiv", "srem", "urem")
+_PINNED = ("load", "phi", "call {")
+_DIVISIONS = ("sdiv", "udiv", "srem", "urem")
 _NAME = re.compile(r"%v\d+")
 
 
@@ -44,7 +45,7 @@ class Instructions(Builder):
         self._preheaders: list[list[str]] = []
         self._hoisted: dict[int, list[str]] = {}
         self._depths: dict[str, int] = {}
-        self._is_hoisting = False
+        self._pinned: tuple[str, ...] | None = None
         self._loops_closed = 0
         self._block = "entry"
         self._returns = "void"
@@ -67,7 +68,7 @@ class Instructions(Builder):
     def assign(self, text: str) -> str:
         name = f"%v{next(self._numbers)}"
         depth = len(self._preheaders)
-        if self._is_hoisting and text and not text.startswith(_PINNED):
+        if self._pinned is not None and text and not text.startswith(self._pinned):
             depth = max(map(self._depths.get, _NAME.findall(text), itertools.repeat(0)), default=0)
         self._depths[name] = depth
         lines = self._preheaders[depth] if depth < len(self._preheaders) else self._lines
@@ -75,15 +76,16 @@ class Instructions(Builder):
         return name
 
     @contextmanager
-    def hoisting(self) -> Iterator[None]:
+    def hoisting(self, *, divisors_are_positive: bool = False) -> Iterator[None]:
         """Put arithmetic in front of the loops that it does not depend on.
 
         An operation on a vector and a scalar may do much to the scalar alone, such as inverting a
         divisor, and LLVM's code generator leaves most of that in the loop.
         """
-        self._is_hoisting = True
+        outer = self._pinned
+        self._pinned = _PINNED if divisors_are_positive else _PINNED + _DIVISIONS
         yield
-        self._is_hoisting = False
+        self._pinned = outer
 
     def value(self, text: str, dtype: DType, lanes: int = 1) -> Value:
         return Value(self, self.assign(text), dtype, lanes)
