@@ -45,6 +45,7 @@ class Arguments(NamedTuple):
     wanted: Value
     """As many rows of the left factor as the strip has, which are to be read next."""
     wanted_stride: Value
+    """Zero if there are none."""
     ahead: Value
     """Elements from a panel to the one that takes its place in the next block, or zero."""
 
@@ -163,7 +164,7 @@ def _share(
 ) -> _Wanted:
     """What the tile on panel `number` prefetches, so that each line is asked for once."""
     left = given.wanted + (row + number * share) * given.wanted_stride
-    count = (tile.rows - number * share).min(share)
+    count = given.wanted_stride.equals(0).choose(0, (tile.rows - number * share).min(share))
     # The tiles of a strip each take a part of the next panel, as if it too were rows.
     part = -(-tile.columns * tile.rows // tile.strip_rows)
     right = panel + (given.ahead + row / tile.rows * part * given.depth)

@@ -180,8 +180,10 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
     has_gaps = run is not None and isinstance(left, Load) and left.stride(depth) != 1
     # Prefetching the right factor makes its blocks narrower, which a packed left would pay for.
     prefetches_right = panel_stride is None and run is not None
+    # A small image is read by every task, and so stays near.
+    is_near = fold.is_convolution and typical(row.extent) < typical(column.extent)
     suppliers = (
-        None if has_gaps else products.supplier(left, row, depth),
+        None if has_gaps or is_near else products.supplier(left, row, depth),
         products.supplier(right, column, depth) if prefetches_right else None,
     )
     of_left, of_right = (None if x is None else kernel.find(Load).index(x) for x in suppliers)
