@@ -29,6 +29,8 @@ STRIP_ROWS = 192
 # Bytes of a temporary below which it costs little to pass from one core's cache to another's.
 CACHED_BYTES = 1 << 18
 FEWEST_STRIPS = 8
+# How many times as wide as its input a layer may be, before its result is worth any effort to avoid.
+MOST_WIDENING = 8
 # Launches that are looked at for the rest of a chain.
 REACH = 8
 
@@ -95,6 +97,8 @@ def _chain(launches: Sequence[Launch], writers: Counter[Array], widest: float) -
     is_shared = any(each.variables.isdisjoint(batch) for each in product.operands[0].operands)
     if batch and is_shared and sizes.at_most(row.extent, STRIP_ROWS // 4):
         return {}
+    if _rereads_weights(product, column):
+        return {}
     batches = sizes.product(loop.extent for loop in batch)
     may_be_large = not isinstance(wide.nbytes, int) or wide.nbytes >= CACHED_BYTES
     strips = trips(batch) * -(-typical(row.extent) // STRIP_ROWS)
@@ -129,6 +133,17 @@ def _chain(launches: Sequence[Launch], writers: Counter[Array], widest: float) -
         chain[offset] = rows
         written |= {array: rows_in(launch, array, store.index) == rows for array, store in stores}
     return chain
+
+
+def _rereads_weights(product: Fold, column: Variable) -> bool:
+    """Whether every strip would fetch a matrix too large for its cache, to save little memory."""
+    own = {column, *product.loops}
+    depth = sizes.product(loop.extent for loop in product.loops)
+    return (
+        any(factor.variables == own for factor in product.operands[0].operands)
+        and trips(own) * product.dtype.itemsize > CACHED_BYTES
+        and sizes.at_most(column.extent, MOST_WIDENING * depth)
+    )
 
 
 def _rows_of(loops: Loops, index: Size, batches: Size, rows: Size, width: Size) -> _Rows | None:

@@ -179,9 +179,11 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
         run = None
     has_gaps = run is not None and isinstance(left, Load) and left.stride(depth) != 1
     # Prefetching the right factor makes its blocks narrower, which a packed left would pay for.
-    prefetches_right = panel_stride is None and run is not None
+    # Beside a much larger left factor, it is that one which is far away.
+    rows, columns = typical(row.extent), typical(column.extent)
+    prefetches_right = panel_stride is None and run is not None and 2 * columns > rows
     # A small image is read by every task, and so stays near.
-    is_near = fold.is_convolution and typical(row.extent) < typical(column.extent)
+    is_near = fold.is_convolution and rows < columns
     suppliers = (
         None if has_gaps or is_near else products.supplier(left, row, depth),
         products.supplier(right, column, depth) if prefetches_right else None,
