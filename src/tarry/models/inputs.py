@@ -90,9 +90,10 @@ def _as_batch(x: Input, dtype: ty.DType, device: ty.Device) -> ty.Tensor:
 
 
 def _check_range(name: str, ids: Input, count: int) -> None:
-    if not np.issubdtype(np.dtype(ids.dtype), np.integer):
+    if np.dtype(ids.dtype).kind not in "iu":
         raise ty.DTypeError(f"{name} must be integers, not {ids.dtype}")
-    if isinstance(ids, np.ndarray) and (found := _first(name, ids, (ids < 0) | (ids >= count))):
+    if isinstance(ids, np.ndarray) and ids.size and not 0 <= ids.min() <= ids.max() < count:
+        found = _first(name, ids, (ids < 0) | (ids >= count))
         raise ty.IndexingError(f"{found}, but the model's ids run from 0 to {count - 1}")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, SupportsIndex, TypeAlias, overload
+from typing import Any, Self, TypeAlias, overload
 
 import tarry as ty
 from tarry.nn.module import Module
@@ -56,7 +56,7 @@ class _Ordered(Module):
 
     def _name_at(self, index: int) -> str:
         kind = type(self).__name__
-        if not isinstance(index, SupportsIndex):
+        if not hasattr(index, "__index__"):
             raise ty.DTypeError(
                 f"a layer of a {kind} is found by its position, not by {index!r}"
                 + (": one with a name is an attribute" if isinstance(index, str) else "")

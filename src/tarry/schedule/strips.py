@@ -29,7 +29,7 @@ STRIP_ROWS = 192
 # Bytes of a temporary below which it costs little to pass from one core's cache to another's.
 CACHED_BYTES = 1 << 18
 FEWEST_STRIPS = 8
-# How many times as wide as its input a layer may be, before its result is worth any effort to avoid.
+# How many times as wide as its input a layer may be before its result is worth avoiding anyway.
 MOST_WIDENING = 8
 # Launches that are looked at for the rest of a chain.
 REACH = 8
