@@ -52,6 +52,14 @@ def test_strips_of_symbolic_sizes():
         checked(attention, *arrays(*[(heads, length, 8)] * 3))
 
 
+@pytest.mark.parametrize(("width", "hidden", "has_strips"), [(384, 1536, False), (64, 4096, True)])
+def test_large_weights_are_read_by_strips_only_to_avoid_a_wide_result(width, hidden, has_strips):
+    shapes = [(8, 128, width), (width, hidden), (hidden, width)]
+    x, up, down = (ty.zeros(shape).eval() for shape in shapes)
+    explanation = str(ty.explain(ty.tanh(x @ up) @ down))
+    assert ("rows at a time" in explanation) == has_strips
+
+
 def test_short_sequences_do_not_each_stream_the_weights():
     x, up, down = (ty.zeros(shape).eval() for shape in [(128, 8, 64), (64, 512), (512, 64)])
     explanation = str(ty.explain(ty.tanh(x @ up) @ down))

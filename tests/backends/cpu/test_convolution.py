@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -73,6 +74,22 @@ def test_against_the_definition(case, device):
 
 def test_on_every_target(each_target):
     check(*CASES["ragged features"])
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (2, 2), (1, 2), (3, 1)])
+@pytest.mark.parametrize("places", [5, 12, 13, 14, 16])
+def test_neighbouring_places_that_share_a_window(places, stride, dilation):
+    width = (places - 1) * stride + 4 * dilation + 1
+    check((2, 4, width, 21, 1), (2, 5), 1, (1, stride), (1, dilation))
+
+
+def test_neighbouring_places_load_each_element_once():
+    x, weight = ty.ones((1, 20, 22, 64)).eval(), ty.ones((64, 1, 7, 7)).eval()
+    code = str(ty.explain(ty.conv(ty.permute_dims(x, (0, 3, 1, 2)), weight, groups=64), "llvm"))
+    addresses = set(re.findall(r"load <\d+ x float>, ptr (%\w+)", code))
+    indices = {re.search(rf"{each} = getelementptr (.*)", code)[1] for each in addresses}
+    # Eight places under one line of the window read 14 elements and 7 weights.
+    assert len(indices) == 14 + 7
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int32])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cache
 
 from tarry.backends.cpu.vectorise import LONGEST_SHUFFLED_STRIDE, Layout, counts_blocks, is_multiple
@@ -30,6 +32,7 @@ class Abstraction:
         self._packed = {load.index for load in loads if load.dtype.is_packed}
         has_codes = any(load.dtype.bits <= 8 for load in loads)
         self._over_codes = {loop for fold in folds for loop in fold.loops if has_codes}
+        self._taps = {loop for fold in folds for loop in fold.loops if layouts[loop].is_unrolled}
         self._layouts = layouts
         self._operations: dict[Operation, Size] = {}
         self._loops: dict[Variable, Variable] = {}
@@ -72,12 +75,32 @@ class Abstraction:
             return 2 * self.new(value // 2) if is_even else self.new(value)
 
         addends: list[Size] = [parameter(strides.pop((), 0))]
-        for atoms in sorted(strides, key=repr):
+        tied = self._tied(strides)
+        factors: dict[sizes.Monomial, Size] = {}
+        for atoms in sorted(strides, key=lambda atoms: (atoms in tied, repr(atoms))):
             stride = strides[atoms]
-            is_short = isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
-            factor = stride if is_short else parameter(stride)
-            addends.append(sizes.product([factor, *map(self._atom, atoms)]))
+            if isinstance(stride, int) and abs(stride) <= LONGEST_SHUFFLED_STRIDE:
+                factors[atoms] = stride
+            elif atoms in tied:
+                tap, multiple = tied[atoms]
+                factors[atoms] = multiple * factors[tap]
+            else:
+                factors[atoms] = parameter(stride)
+            addends.append(sizes.product([factors[atoms], *map(self._atom, atoms)]))
         return sizes.total(addends)
+
+    def _tied(
+        self, strides: Mapping[sizes.Monomial, Size]
+    ) -> dict[sizes.Monomial, tuple[sizes.Monomial, int]]:
+        """The loops whose copies are a tap or two of a window apart, and so share its elements."""
+        loops = {loop: strides[loop,] for loop in self._layouts if (loop,) in strides}
+        return {
+            (loop,): ((tap,), multiple)
+            for loop, tap in itertools.product(loops, sorted(self._taps & loops.keys(), key=repr))
+            if self._layouts[loop].copies > 1 and not self._layouts[loop].is_unrolled
+            for multiple in (1, 2)
+            if loops[loop] == multiple * loops[tap]
+        }
 
     def _atom(self, atom: sizes.Atom) -> Size:
         if not isinstance(atom, Operation):

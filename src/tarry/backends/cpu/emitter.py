@@ -70,6 +70,10 @@ class Copies(NamedTuple):
         return self.values[tuple(point[loop] for loop in self.loops)]
 
 
+def _left_over(count: Value, step: int) -> Value:
+    return count & step - 1 if step.bit_count() == 1 else count % step
+
+
 class Emitter:
     def __init__(
         self,
@@ -174,7 +178,9 @@ class Emitter:
             tails = [Layout(layout.lanes, is_exact=False)]
         versions = list(dict.fromkeys([layout._replace(is_exact=True), *tails]))
         for version in versions:
-            end = stop if version == versions[-1] else stop - ((stop - start) & version.step - 1)
+            end = stop
+            if version != versions[-1]:
+                end -= _left_over(stop - start, version.step)
             span: tuple[Value, Value, int] = start, end, version.step
             if version.is_spread:
                 # The loop runs through the first copy's part. What is left over is at the end.

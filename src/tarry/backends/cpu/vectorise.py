@@ -37,8 +37,8 @@ from tarry.schedule.kernel import (
 LARGEST_BODY = 256
 # Independent sums that keep two four-cycle adders busy.
 CHAINS = 8
-# Places of a convolution that take each weight from one load.
-NEIGHBOURS = 4
+# Places of a convolution that take each weight, and each element under them, from one load.
+NEIGHBOURS = CHAINS
 # A fold this short may be unrolled whole, so that an outer loop can take the lanes.
 SHORT_FOLD = 16
 # Times that a fold's lanes are shuffled and combined to leave one.
@@ -177,7 +177,8 @@ def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
     candidates = [
         loop
         for fold in folds
-        for loop in (fold.loops[-1:] if _has_blocks(fold) or _is_large_window(fold) else fold.loops)
+        # A window unrolled whole would leave no registers for the places that share its weights.
+        for loop in (fold.loops[-1:] if _has_blocks(fold) or fold.is_convolution else fold.loops)
         if is_short(loop, fold_limit)
     ]
     candidates += [
@@ -205,11 +206,6 @@ def _has_blocks(fold: Fold) -> bool:
         isinstance(term, Load) and last not in term.variables and term.variables & set(outer)
         for term in in_order(fold.operands)
     )
-
-
-def _is_large_window(fold: Fold) -> bool:
-    """Unrolled whole, it would leave no room for the neighbouring places that share its weights."""
-    return fold.is_convolution and trips(fold.loops) > SHORT_FOLD
 
 
 def _is_one_stream(fold: Fold) -> bool:
@@ -365,18 +361,25 @@ class Nest:
         if loop in self._folds:
             self._lay_out_fold(loop)
             return
-        if inner := [child for child in self._children[loop] if child in self._folds]:
+        parent = self._parents[loop] if loop is self._innermost else None
+        windows = [fold for fold in self.kernel.find(Fold) if fold.is_convolution]
+        if parent is not None and any(self._may_copy(parent, fold) for fold in windows):
+            self.layouts[parent] = layout_of(parent, 1, self._neighbours(parent))
+        elif inner := [child for child in self._children[loop] if child in self._folds]:
             fold = self._folds[inner[0]]
             chains = trips(fold.variables & self._unrolled) * len(fold.operands)
-            parent = self._parents[loop] if loop is self._innermost else None
-            if parent is not None and fold.is_convolution and self._may_copy(parent, fold):
-                self.layouts[parent] = layout_of(parent, 1, self._copies(parent, NEIGHBOURS))
-            elif self._body_size(inner[0]) < 24:
+            if self._body_size(inner[0]) < 24:
                 copies = self._copies(loop, CHAINS // chains, lanes)
         elif (across := self._transposed(loop)) is not None:
             self.layouts[across] = layout_of(across, 1, lanes)
             self.squares = (across, loop)
         self.layouts[loop] = layout_of(loop, lanes, copies)
+
+    def _neighbours(self, loop: Variable) -> int:
+        """A tail takes its places one by one, so a count that divides a short row is best."""
+        most = min(NEIGHBOURS, 2 * LARGEST_BODY // self._body_size(loop))
+        even = (count for count in range(most, most // 2, -1) if is_multiple(loop.extent, count))
+        return next(even, self._copies(loop, NEIGHBOURS))
 
     def _may_copy(self, loop: Variable, fold: Fold) -> bool:
         return loop not in self._fixed and _shares(fold, loop)
@@ -448,7 +451,9 @@ class Nest:
             # Down a band of columns, fetch the next band: it lies in the same rows.
             step = self.layouts[vector].step
             is_banded = load.stride(vector) == 1 and typical(vector.extent) > step
-            return step if is_banded and not load.dtype.is_packed else None
+            # The next place's window has been read already, but for its edge.
+            is_new = not self._folds[home].is_convolution
+            return step if is_banded and is_new and not load.dtype.is_packed else None
         if home is None or self.layouts[home].lanes == 1 or load.stride(home) != 1:
             return None
         parent = self._parents[home]
