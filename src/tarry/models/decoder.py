@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,8 @@ from tarry.models.sampling import Sampler, is_count
 # Tokens of a prompt read at once: enough rows to keep a matmul busy, while activations stay small
 # and little work is spent on scores that the causal mask hides.
 PROMPT_CHUNK = 256
+# In place of the likeliest token, if its logit is a NaN or an infinity.
+_NOT_FINITE = -1
 
 
 class LayerCache(NamedTuple):
@@ -96,26 +97,31 @@ class Decoder(Pretrained):
         return self._continue(prompt, int(max_tokens), Sampler.of(temperature, top_k, top_p, seed))
 
     def _continue(
-        self, unread: NDArray[np.int64], max_tokens: int, sampler: Sampler | None
+        self, prompt: NDArray[np.int64], max_tokens: int, sampler: Sampler | None
     ) -> Iterator[int]:
-        cache = self._empty_cache(unread.size + max_tokens)
-        device, position = self.token_table.device, 0
-        for _ in range(max_tokens):
-            for start in range(0, unread.size, PROMPT_CHUNK):
-                chunk = unread[:, start : start + PROMPT_CHUNK]
-                read = _read_token if chunk.size == 1 else _read_prompt
-                likeliest, logits = read(self, ty.asarray(chunk, device=device), position, cache)
-                position += chunk.size
-            token, scores = int(likeliest), logits.numpy()
-            # argmax picks a NaN if there is one, so this one element speaks for all.
-            if not math.isfinite(scores[token]):
-                raise ty.ModelError(f"the model's logits hold {scores[token]}: check its weights")
+        cache = self._empty_cache(prompt.size + max_tokens)
+        if max_tokens == 0:
+            return
+        for position in range(0, prompt.size, PROMPT_CHUNK):
+            chunk = prompt[:, position : position + PROMPT_CHUNK]
+            if chunk.size == 1:
+                likeliest, logits = _read_token(self, int(chunk[0, 0]), position, cache)
+            else:
+                ids = ty.asarray(chunk, device=self.token_table.device)
+                likeliest, logits = _read_prompt(self, ids, position, cache)
+        last = prompt.size + max_tokens - 1
+        for position in range(prompt.size, last + 1):
+            token = int(likeliest)
+            if token == _NOT_FINITE:
+                # Like argmax, this picks a NaN if there is one.
+                highest = logits.numpy().max()
+                raise ty.ModelError(f"the model's logits hold {highest}: check its weights")
             if sampler is not None:
-                token = sampler.draw(scores)
+                token = sampler.draw(logits.numpy())
             yield token
-            if token in self.eos_token_ids:
+            if token in self.eos_token_ids or position == last:
                 return
-            unread = np.array([[token]], np.int64)
+            likeliest, logits = _read_token(self, token, position, cache)
 
     def _empty_cache(self, capacity: int) -> ty.Tensor:
         """Every layer's keys and values in one tensor: each argument of a step costs it time."""
@@ -134,10 +140,17 @@ def _read(
     """Add `ids` to the cache. Returns the likeliest next token, and the logits it came from."""
     caches = [LayerCache(*cache[layer]) for layer in range(model.layer_count)]
     logits = model.logits(model.hidden_states(ids, position, caches, last_only=True)[:, 0])[0]
-    return ty.argmax(logits), logits
+    return ty.where(ty.isfinite(ty.max(logits)), ty.argmax(logits), _NOT_FINITE), logits
 
 
-# Compiled twice so that the count of one stays static, and gets matrix-vector kernels, when the
-# lengths of prompts are seen to vary.
 _read_prompt = ty.compile(_read)
-_read_token = ty.compile(_read)
+
+
+@ty.compile
+def _read_token(
+    model: Decoder, token: int, position: int, cache: ty.Tensor
+) -> tuple[ty.Tensor, ty.Tensor]:
+    """Its count of one stays static, and gets matrix-vector kernels. A number is quick to pass."""
+    return _read(
+        model, ty.full((1, 1), token, dtype=ty.int64, device=cache.device), position, cache
+    )
