@@ -65,7 +65,7 @@ def emit_product(
         addressing.bind(_DEPTH, first)
         addressing.bind(_HEIGHT, depths.stop - first)
         corner: Corner = {row: _ROW, column: _COLUMN, depth: _DEPTH}
-        block, panel_stride, ahead = _right_block(emitter, product, right, depths, columns, corner)
+        block, panel_stride, ahead = _right_block(emitter, product, right, rows, depths, columns)
         _list_runs(emitter, product, left, depths)
         with _strips(emitter, rows, tile) as strip:
             top = strip.start
@@ -99,9 +99,7 @@ def emit_product(
                 first,
                 *_destination(emitter, kernel.stores[0], product, corner),
                 *_wanted(emitter, kernel, product, corner, rows.stop - top, columns),
-                strip.stop.equals(rows.stop).choose(ahead, 0)
-                if fold.is_convolution
-                else code.integer(0),
+                top.equals(rows.start).choose(ahead, 0) if fold.is_convolution else code.integer(0),
             )
             code.call(multiply, *arguments)
             with code.when(depths.stop.equals(total_depth)):
@@ -132,20 +130,23 @@ def _clear(
 
 
 def _right_block(
-    emitter: Emitter, product: Product, right: Term, depths: Range, columns: Range, corner: Corner
+    emitter: Emitter, product: Product, right: Term, rows: Range, depths: Range, columns: Range
 ) -> tuple[Pointer, Value, Value]:
-    """A block in panels, the distance between them, and that to the next block if it exists yet."""
+    """A block in panels, the distance between them, and that to a block to prefetch or zero."""
     code, addressing, tile = emitter.code, emitter.addressing, product.tile
     height = depths.stop - depths.start
     if product.panel_stride is None:
         _pack_right(emitter, depths, columns, right, tile)
         return emitter.arrays[_RIGHT], height * tile.columns, code.integer(0)
     assert isinstance(right, Panels)
+    corner: Corner = {columns.loop: _COLUMN, depths.loop: _DEPTH}
     start = addressing.index(sizes.substitute(right.index, corner))
     stride = addressing.index(product.panel_stride)
     beside = (columns.stop - columns.start) / tile.columns * stride - depths.start * tile.columns
     is_deeper = depths.stop < addressing.index(depths.loop.extent)
-    ahead = is_deeper.choose(height * tile.columns, beside)
+    # Tasks with the same columns run in turn: the first brings them near, and the last the next ones.
+    is_first, is_last = rows.start.equals(0), rows.stop.equals(addressing.index(rows.loop.extent))
+    ahead = is_deeper.choose(is_first.choose(height * tile.columns, 0), is_last.choose(beside, 0))
     return emitter.arrays[right.slot].of(tile.dtype) + start, stride, ahead
 
 

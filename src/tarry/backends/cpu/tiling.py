@@ -40,8 +40,8 @@ FEW_ROWS = 48
 CACHE_WAY = 4096
 # Tasks for each thread, where more of them cost nothing.
 TASKS_EACH = 16
-# The width of such a task, below which its rows are read too often for the work done on them.
-FEWEST_COLUMNS = 64
+# The sides of such a task, below which it reads too much for the work that it does.
+FEWEST_ROWS, FEWEST_COLUMNS = 48, 64
 # The rows of the tile that finishes a strip: the fewest that keep the multipliers busy.
 SHORT_TILE = 4
 # Products below which a second thread costs more than it saves.
@@ -295,7 +295,7 @@ def _blocks(kernel: Kernel, product: Product, tasks: Size) -> dict[Variable, Siz
         rows = _Side(row, BLOCK_ROWS, tile.strip_rows, tile.strip_rows)
         columns = _Side(column, widest, tile.columns, tile.columns)
     else:
-        rows = _Side(row, BLOCK_ROWS, tile.strip_rows, tile.rows)
+        rows = _Side(row, BLOCK_ROWS, FEWEST_ROWS, tile.rows)
         columns = _Side(column, widest, max(FEWEST_COLUMNS, tile.columns), tile.columns)
     shorter, longer = sorted((rows, columns), key=lambda side: typical(side.loop.extent))
     if product.panel_stride is not None and product.run is None:
