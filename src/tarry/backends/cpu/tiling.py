@@ -325,7 +325,8 @@ def arrange(
     # Where tasks do not each pack the right factor, small ones even out the threads.
     # Otherwise one each will do, unless a few batches would share out unevenly.
     batches = _at_least_one(sizes.product(loop.extent for loop in batch))
-    tasks = THREADS * (sizes.minimum(batches, 2) if product.panel_stride is None else TASKS_EACH)
+    are_uneven = sizes.minimum(sizes.minimum(batches % THREADS, batches - 1), 1)
+    tasks = THREADS * (1 + are_uneven if product.panel_stride is None else TASKS_EACH)
     tasks = sizes.minimum(tasks, _at_least_one(volume // SERIAL_PRODUCTS))
     blocks: dict[Variable, Size] = dict.fromkeys(batch, 1)
     if product.is_symmetric:
