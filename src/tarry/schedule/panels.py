@@ -32,7 +32,7 @@ from tarry.schedule.kernel import (
 )
 from tarry.schedule.launch import BATCH, FIRST_ROW, Array, Launch, steps_of
 from tarry.schedule.loops import distance, plan_loops
-from tarry.schedule.products import sides_of
+from tarry.schedule.products import sides_of, small_group
 
 # The bytes of a factor that is laid out ahead. Below them every task can afford to pack it, and
 # above them it has blocks enough to give each task its own.
@@ -155,6 +155,9 @@ def _turned(
         loads, width = [term for term in in_order([left]) if isinstance(term, Load)], 1
         # Loops that `left` ignores go outermost.
         loops = tuple(sorted([*outer, *fold.loops], key=lambda v: -(distance(loads, v) or 1 << 62)))
+        if (features := small_group(kernel)) is not None:
+            # Unless they are what takes the lanes. Each group's weights then lie together.
+            loops = (*(each for each in outer if each is not features), *fold.loops, features)
         index = flatten_loops(loops)
         packings = [Kernel(loops, (Store(0, index, right),))]
     else:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tarry.core import sizes
 from tarry.core.sizes import Variable
+from tarry.schedule.estimates import SMALL_GROUPS
 from tarry.schedule.indexing import typical, variables_of
 from tarry.schedule.kernel import Fold, Kernel, Load, Panels, Term, in_order
 from tarry.schedule.loops import magnitude
@@ -62,6 +63,16 @@ def sides_of(kernel: Kernel) -> Sides | None:
     if are_few and supplier(right, column, depth) is not None:
         return Sides(fold, column, row, right, left)
     return Sides(fold, row, column, left, right)
+
+
+def small_group(kernel: Kernel) -> Variable | None:
+    """The loop over the features of a convolution's group, if they make one short vector."""
+    for fold in kernel.find(Fold):
+        if fold.is_convolution and not fold.is_matrix_product and kernel.loops:
+            (image, weight), features = fold.operands[0].operands, kernel.loops[-1]
+            if features.extent in SMALL_GROUPS and features in weight.variables - image.variables:
+                return features
+    return None
 
 
 def supplier(factor: Term, row: Variable, depth: Variable) -> Load | None:

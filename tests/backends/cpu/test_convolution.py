@@ -83,6 +83,12 @@ def test_neighbouring_places_that_share_a_window(places, stride, dilation):
     check((2, 4, width, 21, 1), (2, 5), 1, (1, stride), (1, dilation))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("channels", "features"), [(4, 4), (8, 8), (1, 8), (40, 4)])
+def test_groups_whose_features_make_one_vector(channels, features, dtype, each_target):
+    check((2, 5, 17, 3, channels), (3, 3), features, (2, 1), (1, 1), dtype)
+
+
 def test_neighbouring_places_load_each_element_once():
     x, weight = ty.ones((1, 20, 22, 64)).eval(), ty.ones((64, 1, 7, 7)).eval()
     code = str(ty.explain(ty.conv(ty.permute_dims(x, (0, 3, 1, 2)), weight, groups=64), "llvm"))
@@ -107,7 +113,7 @@ def test_random_shapes(seed):
     )
     space = [d * (taps - 1) + pick([1, 2, 5, 9]) for taps, d in zip(window, dilations)]
     shape = (pick([1, 1, 3]), *space, pick([1, 1, 2, 9]), pick([1, 3, 8, 37]))
-    check(shape, window, pick([1, 2, 5, 16, 41]), strides, dilations)
+    check(shape, window, pick([1, 2, 4, 5, 8, 16, 41]), strides, dilations)
 
 
 # Features that leave no panel part empty on any target, which would take more kernels to lay out.

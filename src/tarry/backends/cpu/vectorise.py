@@ -32,6 +32,7 @@ from tarry.schedule.kernel import (
     Term,
     in_order,
 )
+from tarry.schedule.products import small_group
 
 # Instructions in an unrolled loop body. Beyond it, unrolling only costs compile time.
 LARGEST_BODY = 256
@@ -143,7 +144,9 @@ def lanes_for(kernel: Kernel, target: Target) -> int:
         and not kernel.find(Stage)
         and sum(map(_instructions, kernel.terms)) >= LONG_CHAIN
     )
-    return target.vector_bits // bits * (2 if is_chain else 1)
+    lanes = target.vector_bits // bits * (2 if is_chain else 1)
+    features = small_group(kernel)
+    return lanes if features is None else min(lanes, typical(features.extent))
 
 
 def vectorise(kernel: Kernel, target: Target) -> Nest:
@@ -185,6 +188,7 @@ def _unrollable(kernel: Kernel, fold_limit: int) -> list[Variable]:
         loop
         for loop in kernel.loops
         if is_short(loop, SHORT_AXIS)
+        and loop is not small_group(kernel)
         # It is in the way of a longer loop, or its copies can share work inside a fold.
         and (loop is kernel.loops[-1] or any(_shares_much(fold, loop) for fold in folds))
     ]
@@ -361,10 +365,8 @@ class Nest:
         if loop in self._folds:
             self._lay_out_fold(loop)
             return
-        parent = self._parents[loop] if loop is self._innermost else None
-        windows = [fold for fold in self.kernel.find(Fold) if fold.is_convolution]
-        if parent is not None and any(self._may_copy(parent, fold) for fold in windows):
-            self.layouts[parent] = layout_of(parent, 1, self._neighbours(parent))
+        if loop is self._innermost and (places := self._places()) is not None:
+            self.layouts[places] = layout_of(places, 1, self._neighbours(places))
         elif inner := [child for child in self._children[loop] if child in self._folds]:
             fold = self._folds[inner[0]]
             chains = trips(fold.variables & self._unrolled) * len(fold.operands)
@@ -381,8 +383,13 @@ class Nest:
         even = (count for count in range(most, most // 2, -1) if is_multiple(loop.extent, count))
         return next(even, self._copies(loop, NEIGHBOURS))
 
-    def _may_copy(self, loop: Variable, fold: Fold) -> bool:
-        return loop not in self._fixed and _shares(fold, loop)
+    def _places(self) -> Variable | None:
+        """The nearest loop around the innermost along which a convolution has the same weights."""
+        for fold in self.kernel.find(Fold):
+            if fold.is_convolution:
+                along = fold.variables - fold.operands[0].operands[1].variables - self._fixed
+                return next((loop for loop in reversed(self.outer[:-1]) if loop in along), None)
+        return None
 
     def _lay_out_fold(self, loop: Variable) -> None:
         fold, lanes = self._folds[loop], self._lanes
