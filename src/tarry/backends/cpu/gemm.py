@@ -144,7 +144,7 @@ def _right_block(
     stride = addressing.index(product.panel_stride)
     beside = (columns.stop - columns.start) / tile.columns * stride - depths.start * tile.columns
     is_deeper = depths.stop < addressing.index(depths.loop.extent)
-    # Tasks with the same columns run in turn: the first brings them near, and the last the next ones.
+    # Tasks with the same columns run in turn. The first fetches those, and the last the next ones.
     is_first, is_last = rows.start.equals(0), rows.stop.equals(addressing.index(rows.loop.extent))
     ahead = is_deeper.choose(is_first.choose(height * tile.columns, 0), is_last.choose(beside, 0))
     return emitter.arrays[right.slot].of(tile.dtype) + start, stride, ahead
