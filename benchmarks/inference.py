@@ -25,7 +25,7 @@ from benchmarks.networks import IMPORTED, LIBRARIES, ONNX_RUNTIME, OURS, Inputs,
 from benchmarks.report import Report, figure, ratio, table
 from benchmarks.workers import Rivals, scratch_folder
 
-ROUNDS = 9
+ROUNDS = 21
 ROUND_SECONDS = 0.15
 # Relative to the result's largest value.
 TOLERANCE = 2e-5

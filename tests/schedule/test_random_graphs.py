@@ -2,7 +2,7 @@
 
 import pytest
 
-from tarry.backends.cpu import gemm, plan, tiling
+from tarry.backends.cpu import gemm, plan, product_tasks, tiling
 from tarry.backends.cpu.backend import CpuBackend
 from tarry.backends.cpu.target import host_target
 from tarry.core import sizes
@@ -28,7 +28,13 @@ THRESHOLDS = {
         "BLOCK_SIDE": 64,
         "BLOCK_ROWS": 64,  # A symmetric product is one block, of up to BLOCK_SIDE rows.
         "FEWEST_BATCHES": 2,
+    },
+    product_tasks: {
+        "RIGHT_BLOCK_BYTES": 1 << 13,
+        "BLOCK_ROWS": 64,
         "SERIAL_PRODUCTS": 64,
+        "FEWEST_ROWS": 8,
+        "FEWEST_COLUMNS": 8,
     },
     gemm: {"BLOCK_SIDE": 64},
 }

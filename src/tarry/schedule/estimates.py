@@ -16,8 +16,6 @@ from tarry.schedule.indexing import typical, typical_volume
 
 # An axis this short is unrolled, so work that ignores it is not repeated along it.
 SHORT_AXIS = 4
-# Features in a convolution's group that fill a vector, but not a product's register tile.
-SMALL_GROUPS = (4, 8)
 # Elements that are not worth sharing between threads.
 SERIAL_WORK = 1 << 16
 # Independent pieces that are enough to keep the threads of a machine busy.
@@ -123,8 +121,7 @@ def is_matrix_product(node: Node) -> bool:
     depth = typical_volume(folded_shape(node))
     if node.primitive is primitives.CONV:
         rows, columns = typical_volume(node.shape[:-2]), typical(node.shape[-1])
-        is_small_group = node.shape[-1] in SMALL_GROUPS and node.shape[-2] != 1
-        return min(depth, rows, columns) > SHORT_AXIS and not is_small_group
+        return min(depth, rows, columns) > SHORT_AXIS
     distinct = max(
         volume(operand.operands[0] if operand.primitive is primitives.BROADCAST else operand)
         for operand in node.operands

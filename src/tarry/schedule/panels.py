@@ -104,7 +104,8 @@ def _turn(kernel: Kernel, free_slot: int, panel_bytes: int) -> _Turn | None:
         if fold.is_convolution and _can_go_ahead(weight := fold.operands[0].operands[1], fold):
             image = fold.operands[0].operands[0]
             features = [v for v in kernel.loops if v in weight.variables - image.variables]
-            column = features[0] if fold.is_matrix_product and len(features) == 1 else None
+            has_tiles = fold.is_matrix_product and small_group(kernel) is None
+            column = features[0] if has_tiles and len(features) == 1 else None
             return _turned(kernel, fold, image, weight, column, free_slot, panel_bytes)
     if (sides := sides_of(kernel)) is None or not _can_go_ahead(sides.right, sides.fold):
         return None
@@ -150,12 +151,13 @@ def _turned(
 ) -> _Turn:
     """Put `right` in panels along `column`. With none, order it as `left` is in memory."""
     outer = sorted(right.variables - {*fold.loops, column}, key=repr)
+    features = small_group(kernel)
     loops: Loops
     if column is None:
         loads, width = [term for term in in_order([left]) if isinstance(term, Load)], 1
         # Loops that `left` ignores go outermost.
         loops = tuple(sorted([*outer, *fold.loops], key=lambda v: -(distance(loads, v) or 1 << 62)))
-        if (features := small_group(kernel)) is not None:
+        if features is not None:
             # Unless they are what takes the lanes. Each group's weights then lie together.
             loops = (*(each for each in outer if each is not features), *fold.loops, features)
         index = flatten_loops(loops)
@@ -173,9 +175,9 @@ def _turned(
     product = replace(
         fold.operands[0], operands=(left, Panels(fold.dtype, (), index, (), slot, width))
     )
-    reader = kernel.with_terms(
-        lambda original, term: replace(term, operands=(product,)) if original is fold else term
-    )
+    has_tiles = fold.is_matrix_product and features is None
+    turned = replace(fold, operands=(product,), is_matrix_product=has_tiles)
+    reader = kernel.with_terms(lambda original, term: turned if original is fold else term)
     sources = tuple({load.slot: None for load in _alone(right).find(Load)})
     canonical = tuple(_canonical(each, sources) for each in packings)
     count = sizes.product(loop.extent for loop in loops)

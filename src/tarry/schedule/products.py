@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from tarry.core import sizes
 from tarry.core.sizes import Variable
-from tarry.schedule.estimates import SMALL_GROUPS
 from tarry.schedule.indexing import typical, variables_of
 from tarry.schedule.kernel import Fold, Kernel, Load, Panels, Term, in_order
 from tarry.schedule.loops import magnitude
@@ -18,8 +17,10 @@ from tarry.schedule.loops import magnitude
 # Terms over which a load's pace is judged: more than any packed format has in a block.
 _SAMPLE = 256
 # Beyond these rows, packing the weights is a small part of the work, and results are best made in
-# the order in which they are stored. Weights that are widened are copied either way round.
+# the order in which they are stored.
 MOST_TURNED_ROWS = 128
+# Features in a convolution's group that fill a vector, but not a product's register tile.
+SMALL_GROUPS = (4, 8)
 
 
 class Sides(NamedTuple):
@@ -58,6 +59,7 @@ def sides_of(kernel: Kernel) -> Sides | None:
         row, column, left, right = column, row, right, left
     # With few rows, packing a large right factor moves more than turning the result around does.
     rows, columns, terms = (typical(loop.extent) for loop in (row, column, depth))
+    # Turning saves less if the weights have to be widened, and so copied, either way.
     most = MOST_TURNED_ROWS if isinstance(right, Load) else MOST_TURNED_ROWS // 2
     are_few = rows <= most and rows * (terms + columns) <= columns * terms
     if are_few and supplier(right, column, depth) is not None:
@@ -68,9 +70,13 @@ def sides_of(kernel: Kernel) -> Sides | None:
 def small_group(kernel: Kernel) -> Variable | None:
     """The loop over the features of a convolution's group, if they make one short vector."""
     for fold in kernel.find(Fold):
-        if fold.is_convolution and not fold.is_matrix_product and kernel.loops:
+        if fold.is_convolution and kernel.loops:
             (image, weight), features = fold.operands[0].operands, kernel.loops[-1]
-            if features.extent in SMALL_GROUPS and features in weight.variables - image.variables:
+            has_groups = not (image.variables & weight.variables).isdisjoint(kernel.loops)
+            is_short = features.extent in SMALL_GROUPS and (
+                has_groups or not fold.is_matrix_product
+            )
+            if is_short and features in weight.variables - image.variables:
                 return features
     return None
 

@@ -29,8 +29,8 @@ STRIP_ROWS = 192
 # Bytes of a temporary below which it costs little to pass from one core's cache to another's.
 CACHED_BYTES = 1 << 18
 FEWEST_STRIPS = 8
-# How many times as wide as its input a layer may be before its result is worth avoiding anyway.
-MOST_WIDENING = 8
+# A layer's result is worth avoiding at any cost beyond these bytes, or this many times its input.
+MOST_HELD_BYTES, MOST_WIDENING = 1 << 27, 8
 # Launches that are looked at for the rest of a chain.
 REACH = 8
 
@@ -43,13 +43,12 @@ class _Rows(NamedTuple):
 
 
 def form_strips(
-    launches: Sequence[Launch], kept: frozenset[Array], widest: float | None = None
+    launches: Sequence[Launch], kept: frozenset[Array], *, for_cache: bool = True
 ) -> list[Launch]:
     """`launches`, with the members of each chain side by side and marked.
 
-    By default, rows may be as wide as one task folds whole. Wider ones are cut into blocks instead.
+    Strips that are `for_cache` are each one thread's work. Others only save memory.
     """
-    widest = estimates.SERIAL_WORK if widest is None else widest
     writers = Counter(array for launch in launches for array in launch.writes)
     readers: defaultdict[Array | None, set[int]] = defaultdict(set)
     for position, launch in enumerate(launches):
@@ -59,12 +58,12 @@ def form_strips(
     result: list[Launch] = []
     start = 0
     while start < len(launches):
-        chain = _chain(launches[start : start + REACH], writers, widest)
+        chain = _chain(launches[start : start + REACH], writers, for_cache)
         last = start + max(chain, default=0)
         # A last member with a larger result, such as attention's scores, had better start a chain.
         first_bytes, last_bytes = (launches[each].writes[0].nbytes for each in (start, last))
         if not sizes.at_most(last_bytes, first_bytes) and (
-            len(_chain(launches[last : last + REACH], writers, widest)) > 1
+            len(_chain(launches[last : last + REACH], writers, for_cache)) > 1
         ):
             del chain[last - start]
         members = {start + offset: rows for offset, rows in chain.items()}
@@ -85,7 +84,9 @@ def form_strips(
     return result
 
 
-def _chain(launches: Sequence[Launch], writers: Counter[Array], widest: float) -> dict[int, _Rows]:
+def _chain(
+    launches: Sequence[Launch], writers: Counter[Array], for_cache: bool
+) -> dict[int, _Rows]:
     """The launches that can follow the first one row by row, by their offsets."""
     first = launches[0]
     loops, wide = first.kernel.loops, first.writes[0]
@@ -97,12 +98,14 @@ def _chain(launches: Sequence[Launch], writers: Counter[Array], widest: float) -
     is_shared = any(each.variables.isdisjoint(batch) for each in product.operands[0].operands)
     if batch and is_shared and sizes.at_most(row.extent, STRIP_ROWS // 4):
         return {}
-    if _rereads_weights(product, column):
+    # Rows too wide for one task to fold whole are cut into blocks instead.
+    is_too_wide = typical(column.extent) > estimates.SERIAL_WORK
+    if for_cache and (is_too_wide or _rereads_weights(product, column, wide)):
         return {}
     batches = sizes.product(loop.extent for loop in batch)
     may_be_large = not isinstance(wide.nbytes, int) or wide.nbytes >= CACHED_BYTES
     strips = trips(batch) * -(-typical(row.extent) // STRIP_ROWS)
-    if not may_be_large or strips < FEWEST_STRIPS or typical(column.extent) > widest:
+    if not may_be_large or strips < FEWEST_STRIPS:
         return {}
 
     def rows_in(launch: Launch, array: Array, index: Size) -> _Rows | None:
@@ -135,7 +138,7 @@ def _chain(launches: Sequence[Launch], writers: Counter[Array], widest: float) -
     return chain
 
 
-def _rereads_weights(product: Fold, column: Variable) -> bool:
+def _rereads_weights(product: Fold, column: Variable, result: Array) -> bool:
     """Whether every strip would fetch a matrix too large for its cache, to save little memory."""
     own = {column, *product.loops}
     depth = sizes.product(loop.extent for loop in product.loops)
@@ -143,6 +146,7 @@ def _rereads_weights(product: Fold, column: Variable) -> bool:
         any(factor.variables == own for factor in product.operands[0].operands)
         and trips(own) * product.dtype.itemsize > CACHED_BYTES
         and sizes.at_most(column.extent, MOST_WIDENING * depth)
+        and typical(result.nbytes) <= MOST_HELD_BYTES
     )
 
 

@@ -18,8 +18,8 @@ from tarry.backends.cpu.addressing import Addressing
 from tarry.backends.cpu.calls import SCRATCH, UNBOUNDED, Call
 from tarry.backends.cpu.kernels import KERNEL
 from tarry.backends.cpu.llvm import Module
+from tarry.backends.cpu.product_tasks import THREADS
 from tarry.backends.cpu.target import Target
-from tarry.backends.cpu.tiling import THREADS
 from tarry.core import sizes
 from tarry.core.dtypes import int64
 from tarry.core.sizes import Size, Symbol, Variable

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from tarry.backends.cpu import chains, tiling
 from tarry.backends.cpu.plan import plan_kernel
+from tarry.backends.cpu.product_tasks import THREADS
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.vectorise import vectorise
 from tarry.backends.facts import (
@@ -45,7 +46,7 @@ def _kernel(launch: Launch, schedule: Schedule, target: Target) -> KernelFacts:
     tasks, strip = sized.tasks, launch.part and launch.part.strip
     if strip:
         tasks = chains.tasks_of(strip, tasks)
-    tasks = sizes.substitute(tasks, {tiling.THREADS: threads})
+    tasks = sizes.substitute(tasks, {THREADS: threads})
     facts = KernelFacts(
         launch.nodes,
         accounting.operations(kernel),

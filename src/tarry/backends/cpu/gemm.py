@@ -222,12 +222,13 @@ def _wanted(
         return first, stride
     reached = addressing.index(_DEPTH + _HEIGHT)
     is_deeper = reached < addressing.index(depth.extent)
-    fetched = columns.stop - columns.start - rows_left
+    # This strip's place in the next block, so that the last strip ends where that does.
+    offset = columns.stop - columns.start - rows_left
     addressing.bind(_NEXT_DEPTH, is_deeper.choose(reached, 0))
-    addressing.bind(_NEXT_COLUMN, is_deeper.choose(columns.start, columns.stop) + fetched.max(0))
+    addressing.bind(_NEXT_COLUMN, is_deeper.choose(columns.start, columns.stop) + offset.max(0))
     following = {column: _NEXT_COLUMN, depth: _NEXT_DEPTH}
     weights, weight_stride = _rows_in(emitter, loads[product.right_supplier], column, following)
-    is_late = fetched > -tile.strip_rows
+    is_late = offset > -tile.strip_rows
     return is_late.choose(weights, first), is_late.choose(weight_stride, stride)
 
 

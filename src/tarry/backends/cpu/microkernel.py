@@ -43,7 +43,7 @@ class Arguments(NamedTuple):
     results: Value
     result_stride: Value
     wanted: Value
-    """As many rows of the left factor as the strip has, which are to be read next."""
+    """As many lines of either factor as the strip has rows, which are to be read soon."""
     wanted_stride: Value
     """Zero if there are none."""
     ahead: Value

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from tarry.backends.cpu import sorting, tiling
+from tarry.backends.cpu import product_tasks, sorting, tiling
 from tarry.backends.cpu.abstraction import Abstraction
 from tarry.backends.cpu.target import Target
 from tarry.backends.cpu.tiling import Product
@@ -62,7 +62,7 @@ def plan_kernel(kernel: Kernel, target: Target) -> Sized:
     lookaheads: list[Size | None] = []
     product = tiling.find_product(kernel, target)
     if product is not None:
-        layouts, blocks, work, scratch = tiling.arrange(kernel, product)
+        layouts, blocks, work, scratch = product_tasks.arrange(kernel, product)
     else:
         nest = vectorise(kernel, target)
         layouts, work = nest.layouts, nest.work(None)

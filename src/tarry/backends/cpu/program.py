@@ -12,7 +12,7 @@ from tarry.backends.cpu.calls import Call, Slots
 from tarry.backends.cpu.driver import Frame
 from tarry.backends.cpu.kernels import KERNEL
 from tarry.backends.cpu.pool import MOST_THREADS, Pool
-from tarry.backends.cpu.tiling import THREADS
+from tarry.backends.cpu.product_tasks import THREADS
 from tarry.core import options, sizes
 from tarry.core.buffer import Buffer
 from tarry.core.dtypes import DType, uint64

@@ -1,4 +1,4 @@
-"""How a matrix product is cut up: into tasks, cache blocks and register tiles."""
+"""How a matrix product reads its factors: register tiles, and blocks of the depth."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tarry.backends.cpu.abstraction import Abstraction
 from tarry.backends.cpu.target import Target
-from tarry.backends.cpu.vectorise import Layout, layout_of
 from tarry.core import sizes
 from tarry.core.dtypes import DType, uint8
 from tarry.core.sizes import Operation, Size, Symbol, Variable
@@ -22,10 +21,7 @@ from tarry.schedule.indexing import (
     variable,
 )
 from tarry.schedule.kernel import Fold, Kernel, Load, Loops, Panels, Store, Term
-from tarry.schedule.launch import FIRST_ROW
 from tarry.schedule.memory import aligned
-
-THREADS = Symbol("threads", 1, hint=2)
 
 # A packed block of the right factor, which stays in L2 while every row passes over it.
 RIGHT_BLOCK_BYTES = 1 << 18
@@ -38,14 +34,8 @@ FEWEST_BATCHES = 4
 FEW_ROWS = 48
 # Bytes after which addresses fall in the same set of the L1 cache again.
 CACHE_WAY = 4096
-# Tasks for each thread, where more of them cost nothing.
-TASKS_EACH = 16
-# The sides of such a task, below which it reads too much for the work that it does.
-FEWEST_ROWS, FEWEST_COLUMNS = 48, 64
 # The rows of the tile that finishes a strip: the fewest that keep the multipliers busy.
 SHORT_TILE = 4
-# Products below which a second thread costs more than it saves.
-SERIAL_PRODUCTS = 1 << 18
 
 
 class Tile(NamedTuple):
@@ -191,7 +181,7 @@ def find_product(kernel: Kernel, target: Target) -> Product | None:
     of_left, of_right = (None if x is None else kernel.find(Load).index(x) for x in suppliers)
     product = Product((row, column, depth), tile, run, has_gaps, of_left, of_right, panel_stride)
     product = product._replace(is_symmetric=_is_symmetric(kernel, left, right, row, column, tile))
-    block_depth, _ = _even_block(longest(depth), _deepest(product, right), tile.lanes)
+    block_depth, _ = even_block(longest(depth), _deepest(product, right), tile.lanes)
     return product._replace(block_depth=block_depth)
 
 
@@ -257,91 +247,11 @@ def _is_symmetric(
     return mirrored.stores[0].value is right and trips(kernel.loops) >= FEWEST_BATCHES * side * side
 
 
-def _at_least_one(size: Size) -> Size:
+def at_least_one(size: Size) -> Size:
     return sizes.maximum(size, 1)
 
 
-def _even_block(extent: Size, largest: Size, step: int, multiple: Size = 1) -> tuple[Size, Size]:
+def even_block(extent: Size, largest: Size, step: int, multiple: Size = 1) -> tuple[Size, Size]:
     """The length of equal blocks, in whole steps, and their count, which `multiple` divides."""
-    count = _at_least_one(sizes.ceil_divide(extent, largest * multiple)) * multiple
-    return _at_least_one(sizes.ceil_divide(extent, count * step)) * step, count
-
-
-class _Side(NamedTuple):
-    """How tasks may divide the rows or the columns."""
-
-    loop: Variable
-    largest: Size
-    smallest: int
-    step: int
-
-    def cut(self, wanted: Size) -> tuple[Size, Size]:
-        """The length and the count of blocks: `wanted` or a multiple, if there is room for them."""
-        most = _at_least_one((self.loop.extent + self.step - 1) // self.smallest)
-        return _even_block(self.loop.extent, self.largest, self.step, sizes.minimum(wanted, most))
-
-
-def _blocks(kernel: Kernel, product: Product, tasks: Size) -> dict[Variable, Size]:
-    """The sides of about `tasks` tasks. The one that threads divide between them comes first."""
-    (row, column, _), tile = product.axes, product.tile
-    # A next block of weights that is prefetched needs room of its own.
-    prefetches = product.parts(kernel)[0].is_convolution or product.right_supplier is not None
-    block_bytes = RIGHT_BLOCK_BYTES // (2 if prefetches else 1)
-    fitting = _at_least_one(
-        block_bytes // tile.dtype.itemsize // product.block_depth // tile.columns
-    )
-    widest = sizes.minimum(fitting * tile.columns, tile.block_columns)
-    if product.panel_stride is None:
-        rows = _Side(row, BLOCK_ROWS, tile.strip_rows, tile.strip_rows)
-        columns = _Side(column, widest, tile.columns, tile.columns)
-    else:
-        rows = _Side(row, BLOCK_ROWS, FEWEST_ROWS, tile.rows)
-        columns = _Side(column, widest, max(FEWEST_COLUMNS, tile.columns), tile.columns)
-    shorter, longer = sorted((rows, columns), key=lambda side: typical(side.loop.extent))
-    if product.panel_stride is not None and product.run is None:
-        # Each block of columns packs the left factor again.
-        shorter, longer = columns, rows
-    # Cut the longer side until there are enough tasks. If it runs out, the shorter has to help.
-    _, across = shorter.cut(1)
-    length, along = longer.cut(sizes.ceil_divide(tasks, across))
-    width, _ = shorter.cut(_at_least_one(tasks // along))
-    # A thread is dealt neighbouring tasks, and so keeps to its own part of the larger factor. If
-    # that is the rows, it most likely wrote them itself, and they are in its own cache.
-    return {longer.loop: length, shorter.loop: width}
-
-
-def arrange(
-    kernel: Kernel, product: Product
-) -> tuple[dict[Variable, Layout], dict[Variable, Size], Size, Size]:
-    """The loops' layouts, their blocks, the total work and the scratch bytes.
-
-    Each sum runs through the whole depth in order, whatever the blocks are. So they may depend on
-    the number of threads without changing a bit of the result.
-    """
-    (row, column, depth), tile = product.axes, product.tile
-    batch = [loop for loop in kernel.loops if loop not in product.axes]
-    volume = sizes.product(map(longest, (*kernel.loops, depth)))
-
-    # Where tasks do not each pack the right factor, small ones even out the threads.
-    # Otherwise one each will do, unless a few batches would share out unevenly.
-    batches = _at_least_one(sizes.product(loop.extent for loop in batch))
-    are_uneven = sizes.minimum(sizes.minimum(batches % THREADS, batches - 1), 1)
-    tasks = THREADS * (1 + are_uneven if product.panel_stride is None else TASKS_EACH)
-    tasks = sizes.minimum(tasks, _at_least_one(volume // SERIAL_PRODUCTS))
-    blocks: dict[Variable, Size] = dict.fromkeys(batch, 1)
-    if product.is_symmetric:
-        blocks |= {column: column.extent, row: row.extent}
-    else:
-        blocks |= _blocks(kernel, product, _at_least_one(sizes.ceil_divide(tasks, batches)))
-
-    layouts = dict.fromkeys(batch, Layout())
-    layouts[row] = Layout(is_exact=False)
-    layouts[column] = layout_of(column, tile.lanes)
-    layouts[depth] = layout_of(depth, tile.lanes)
-    # Sums that are finished in one pass need only the room of a strip.
-    is_one_pass = not product.is_symmetric and sizes.at_most(depth.extent, product.block_depth)
-    # A chain takes its first strip's needs for all, but a shorter one may have taller blocks.
-    tallest = row.extent if FIRST_ROW in sizes.symbols_of(blocks[row]) else blocks[row]
-    summed_rows = tile.tallest_strip + (0 if is_one_pass else sizes.minimum(tallest, BLOCK_ROWS))
-    scratch = tile.scratch_offsets[-1] + aligned(summed_rows * tile.stride * tile.dtype.itemsize)
-    return layouts, blocks, volume // tile.lanes, scratch
+    count = at_least_one(sizes.ceil_divide(extent, largest * multiple)) * multiple
+    return at_least_one(sizes.ceil_divide(extent, count * step)) * step, count

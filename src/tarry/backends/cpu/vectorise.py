@@ -378,7 +378,10 @@ class Nest:
         self.layouts[loop] = layout_of(loop, lanes, copies)
 
     def _neighbours(self, loop: Variable) -> int:
-        """A tail takes its places one by one, so a count that divides a short row is best."""
+        """A tail takes its places one by one, so a count that divides a short row is best.
+
+        With no tail to compile, the body may be twice as large.
+        """
         most = min(NEIGHBOURS, 2 * LARGEST_BODY // self._body_size(loop))
         even = (count for count in range(most, most // 2, -1) if is_multiple(loop.extent, count))
         return next(even, self._copies(loop, NEIGHBOURS))

@@ -6,7 +6,6 @@ a strip here takes rows from every batch at once, and as many as a fixed budget 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,7 +35,7 @@ def gather_strips(
 ) -> list[Launch | Step]:
     """`launches`, with one step in place of each chain whose temporaries may be large."""
     found: list[Launch | Step] = []
-    for chain in steps_of(form_strips(launches, kept, widest=math.inf)):
+    for chain in steps_of(form_strips(launches, kept, for_cache=False)):
         part, chain = chain[0].part, [launch._replace(part=None) for launch in chain]
         step = None if part is None else _strip_step(chain, part.strip, lower)
         found += chain if step is None else [step]
