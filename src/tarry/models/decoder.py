@@ -99,9 +99,9 @@ class Decoder(Pretrained):
     def _continue(
         self, prompt: NDArray[np.int64], max_tokens: int, sampler: Sampler | None
     ) -> Iterator[int]:
-        cache = self._empty_cache(prompt.size + max_tokens)
         if max_tokens == 0:
             return
+        cache = self._empty_cache(prompt.size + max_tokens)
         for position in range(0, prompt.size, PROMPT_CHUNK):
             chunk = prompt[:, position : position + PROMPT_CHUNK]
             if chunk.size == 1:
@@ -151,6 +151,5 @@ def _read_token(
     model: Decoder, token: int, position: int, cache: ty.Tensor
 ) -> tuple[ty.Tensor, ty.Tensor]:
     """Its count of one stays static, and gets matrix-vector kernels. A number is quick to pass."""
-    return _read(
-        model, ty.full((1, 1), token, dtype=ty.int64, device=cache.device), position, cache
-    )
+    ids = ty.full((1, 1), token, dtype=ty.int64, device=cache.device)
+    return _read(model, ids, position, cache)

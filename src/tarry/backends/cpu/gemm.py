@@ -78,14 +78,7 @@ def emit_product(
             stop = columns.stop
             if mask is not None:
                 stop = masking.needed_columns(emitter, mask, strip, columns, tile.columns)
-                _clear(
-                    code,
-                    sums,
-                    strip.stop - top,
-                    stop - columns.start,
-                    columns.stop - columns.start,
-                    tile,
-                )
+                _clear(code, sums, strip, columns, stop, tile)
             _list_lines(emitter, product, left, strip, depths)
             arguments = Arguments(
                 emitter.arrays[_LINES].address,
@@ -120,13 +113,15 @@ def _strips(emitter: Emitter, rows: Range, tile: Tile) -> Iterator[Range]:
 
 
 def _clear(
-    code: Function, sums: Pointer, rows: Value, start: Value, stop: Value, tile: Tile
+    code: Function, sums: Pointer, strip: Range, columns: Range, kept: Value, tile: Tile
 ) -> None:
-    """Zero the sums that are left out. The epilogue still works on them, and junk could be slow."""
-    with code.loop(0, rows) as row, code.loop(start, stop, tile.lanes) as column:
-        (sums + (row * tile.stride + column)).store(
-            code.splat(code.constant(0, tile.dtype), tile.lanes)
-        )
+    """Zero the sums from column `kept` on. The epilogue still reads them, and junk can be slow."""
+    zeros = code.splat(code.constant(0, tile.dtype), tile.lanes)
+    with (
+        code.loop(0, strip.stop - strip.start) as row,
+        code.loop(kept - columns.start, columns.stop - columns.start, tile.lanes) as column,
+    ):
+        (sums + (row * tile.stride + column)).store(zeros)
 
 
 def _right_block(
