@@ -69,6 +69,10 @@ def compare(torch, name, args, found, expected):
         # One element is its own mean. PyTorch's kernel returns its rounding error instead of 0.
         zeros = torch.zeros_like(args[0])
         expected = [zeros if args[3] is None else zeros + args[3], *expected[1:]]
+    if name == "aten::convolution" and args[0].dtype is torch.bfloat16:
+        # On processors without bfloat16 instructions, PyTorch rounds the partial sums too.
+        wide = [each.double() if torch.is_tensor(each) else each for each in args]
+        expected = [torch.convolution(*wide).bfloat16()]
     for place, result in found.items():
         wanted = expected[place]
         if wanted is None or name in UNDEFINED:
